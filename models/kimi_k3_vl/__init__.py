@@ -1,0 +1,1 @@
+"""Kimi K3 as routed modeling_v2 targets."""

@@ -1,0 +1,65 @@
+"""What a host hands the model at each step. Caches are in TensorRT-LLM's layouts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """Rows of a batch whose embeddings are given instead of looked up."""
+
+    rows: Tensor  # int64 [n]
+    embeddings: Tensor  # [n, hidden]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Context (prefill) requests first, then generation requests of one token each.
+
+    Host fields may steer Python. A graph replays with new values in the device fields, so
+    generation requests are described by those alone.
+    """
+
+    input_ids: Tensor  # int32 [tokens], packed in request order
+    seq_lens: tuple[int, ...]  # new tokens of each request
+    cached_lens: tuple[int, ...]  # tokens already cached, of each context request
+    kv_lens: Tensor  # int32 [requests]: cached plus new tokens
+    page_table: Tensor  # int32 [requests, max pages], with any row stride
+    state_slots: Tensor  # int32 [requests]
+    images: ImageRows | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(self.seq_lens)
+
+    @property
+    def num_contexts(self) -> int:
+        return len(self.cached_lens)
+
+    @property
+    def num_ctx_tokens(self) -> int:
+        return sum(self.seq_lens[: self.num_contexts])
+
+
+@dataclass(frozen=True)
+class KdaCache:
+    """One KDA layer's pools. A slot is dense, but the stride between slots is arbitrary."""
+
+    conv: Tensor  # [slots, 3 * heads * head_dim, taps - 1]: raw q, k, v inputs, oldest first
+    state: Tensor  # float32 [slots, heads, value, key]
+
+
+@dataclass(frozen=True)
+class MlaCache:
+    """One MLA layer's view of a pool in which layers may be interleaved.
+
+    Token p of request i is `pages[page_table[i, p // 64] + page_offset, p % 64]`.
+    """
+
+    pages: Tensor  # contiguous [pages, 64, kv_rank + rope_dim]
+    page_offset: int = 0
+
+
+Caches = Sequence[KdaCache | MlaCache]  # one entry a layer

@@ -1,0 +1,29 @@
+"""How a rank reaches the others. Each host implements this; the model sees nothing else."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Communicator(Protocol):
+    """Every rank makes the same calls in the same order. GPU calls must be graph-safe."""
+
+    rank: int
+    size: int
+    peer_memory: bool  # whether `connect` works; the same on all ranks
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over ranks, with the same bits on each. May overwrite `x`."""
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, stacked on a new first axis."""
+
+    def connect(self, inbox: Tensor) -> list[Tensor]:
+        """Expose `inbox`, [rows, size, width], to the other ranks. Called before any capture.
+
+        Entry p of the result is where this rank writes to rank p: `inbox[:, self.rank]` of rank
+        p's inbox. On return, every rank's inbox holds what its owner put there before the call.
+        """
+
+    def hand_over(self) -> None:
+        """Called between a push and its wait. Ranks that share a stream take turns here."""

@@ -1,0 +1,1 @@
+"""The generic path: the model at any parallel size, for any step."""

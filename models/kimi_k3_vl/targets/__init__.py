@@ -1,0 +1,1 @@
+"""One directory a parallel layout. Importing this package imports no target."""
