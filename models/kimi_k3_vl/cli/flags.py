@@ -1,0 +1,69 @@
+"""The engine flags of `trtllm-serve`, shared by the commands that start an engine."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from kimi_k3_vl.options import Options
+
+# The option that each flag sets, then the flag's spellings.
+_VALUES = {
+    "tensor_parallel_size": ("--tp_size", "--tensor_parallel_size"),
+    "pipeline_parallel_size": ("--pp_size", "--pipeline_parallel_size"),
+    "context_parallel_size": ("--cp_size", "--context_parallel_size"),
+    "moe_expert_parallel_size": ("--ep_size", "--moe_expert_parallel_size"),
+    "gpus_per_node": ("--gpus_per_node",),
+    "max_batch_size": ("--max_batch_size",),
+    "max_num_tokens": ("--max_num_tokens",),
+    "max_seq_len": ("--max_seq_len",),
+    "kv_cache_config.free_gpu_memory_fraction": (
+        "--free_gpu_memory_fraction",
+        "--kv_cache_free_gpu_memory_fraction",
+    ),
+    "kv_cache_config.dtype": ("--kv_cache_dtype",),
+    "tokenizer": ("--tokenizer",),
+    "backend": ("--backend",),
+}
+_SWITCHES = ("enable_chunked_prefill", "enable_attention_dp", "trust_remote_code")
+_LOG_LEVELS = {
+    "trace": logging.DEBUG,
+    "debug": logging.DEBUG,
+    "verbose": logging.DEBUG,
+    "info": logging.INFO,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "internal_error": logging.CRITICAL,
+}
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="the checkpoint's folder")
+    parser.add_argument(
+        "--config", "--extra_llm_api_options", type=Path, metavar="FILE", help="options, as YAML"
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="PATH=VALUE",
+        help="set one option; beats the flags, which beat the file",
+    )
+    parser.add_argument("--log_level", type=str.lower, choices=_LOG_LEVELS, default="info")
+    options = parser.add_argument_group("options that have a flag")
+    for option, spellings in _VALUES.items():
+        options.add_argument(*spellings, dest=option, metavar="VALUE", help=option)
+    for option in _SWITCHES:
+        options.add_argument(f"--{option}", action="store_true", default=None)
+
+
+def read_options(args: argparse.Namespace) -> Options:
+    flags = {option: getattr(args, option) for option in (*_VALUES, *_SWITCHES)}
+    return Options.load(args.config, flags, args.set)
+
+
+def start_logging(args: argparse.Namespace) -> None:
+    logging.basicConfig(
+        level=_LOG_LEVELS[args.log_level],
+        format="%(asctime)s %(levelname)s %(message)s",
+        datefmt="%H:%M:%S",
+    )

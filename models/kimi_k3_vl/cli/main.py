@@ -1,0 +1,36 @@
+"""`kimi-k3 COMMAND`. Only the chosen command's module is imported."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+# Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
+COMMANDS = {
+    "serve": "serve a checkpoint over the OpenAI HTTP API",
+    "generate": "continue prompts and print the results",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """A ValueError or OSError is the user's to fix: it prints its message and gives status 2."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="kimi-k3", description="Run and serve Kimi K3.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in argv[:1]:
+            module = import_module(f"kimi_k3_vl.cli.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(argv)
+    try:
+        return module.run(args)
+    except (ValueError, OSError) as error:
+        print(f"kimi-k3 {args.command}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The embedded host: ranks, caches, graphs, the scheduler, the sampler and `LLM`."""
