@@ -9,6 +9,7 @@ from importlib import import_module
 COMMANDS = {
     "serve": "serve a checkpoint over the OpenAI HTTP API",
     "generate": "continue prompts and print the results",
+    "explain": "say which target a deployment routes to, or why none",
 }
 
 

@@ -1,0 +1,20 @@
+"""What this target needs of a deployment, beyond `limits.criteria`. Imports no torch."""
+
+from collections.abc import Iterator
+
+from kimi_k3_vl import limits
+from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.limits import Criterion
+
+MAPPING = Mapping(tp_size=16, moe_tp_size=4, moe_ep_size=4)
+
+
+def criteria(deployment: Deployment) -> Iterator[Criterion]:
+    yield from limits.layout(deployment, MAPPING)
+    yield limits.one_of("kv_cache_config.enable_block_reuse", deployment.block_reuse, False)
+    yield Criterion(
+        "speculative_config.decoding_type",
+        deployment.speculation,
+        deployment.speculation is None,
+        "remove speculative_config, which this target does not implement",
+    )
