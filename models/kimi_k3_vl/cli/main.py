@@ -10,6 +10,7 @@ COMMANDS = {
     "serve": "serve a checkpoint over the OpenAI HTTP API",
     "generate": "continue prompts and print the results",
     "explain": "say which target a deployment routes to, or why none",
+    "sync-targets": "carry edits of a target into its copies",
 }
 
 
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in argv[:1]:
-            module = import_module(f"kimi_k3_vl.cli.{name}")
+            module = import_module(f"kimi_k3_vl.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
     args = parser.parse_args(argv)
     try:

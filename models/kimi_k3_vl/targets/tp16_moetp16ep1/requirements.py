@@ -6,7 +6,7 @@ from kimi_k3_vl import limits
 from kimi_k3_vl.deployment import Deployment, Mapping
 from kimi_k3_vl.limits import Criterion
 
-# >>> tp16_moetp16ep1: its parallel layout
+# >>> tp16_moetp16ep1: its parallel layout (replaces 1 line)
 MAPPING = Mapping(tp_size=16, moe_tp_size=16, moe_ep_size=1)
 # <<< tp16_moetp16ep1
 
