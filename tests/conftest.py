@@ -1,13 +1,15 @@
-import os
-
 import pytest
 import torch
 
+from kimi_k3_vl.tooling import collected, testdb
+
+pytest_plugins = ["pytester"]
+
 
 def pytest_collection_modifyitems(items):
+    present = testdb.local_facts()["system_gpu_count"] if torch.cuda.is_available() else 0
+    present = max(present, torch.cuda.device_count())
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
-        for marker in item.iter_markers("outside_data"):
-            if not os.environ.get(variable := marker.args[0]):
-                item.add_marker(pytest.mark.skip(reason=f"needs outside data: set {variable}"))
+        if (needed := collected.gpus_needed(item)) > present:
+            reason = "needs a CUDA GPU" if needed == 1 else f"needs {needed} GPUs"
+            item.add_marker(pytest.mark.skip(reason=reason))

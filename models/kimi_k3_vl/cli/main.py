@@ -10,7 +10,9 @@ COMMANDS = {
     "serve": "serve a checkpoint over the OpenAI HTTP API",
     "generate": "continue prompts and print the results",
     "explain": "say which target a deployment routes to, or why none",
+    "new-target": "copy a target for another parallel layout",
     "sync-targets": "carry edits of a target into its copies",
+    "test-list": "select the tests that a machine should run",
 }
 
 

@@ -1,0 +1,40 @@
+# Every goal sets up .venv first. To use an interpreter that already has the dependencies, with
+# nothing installed or downloaded: make test-gpu PYTHON=python3
+VENV := .venv
+ifeq ($(origin PYTHON),command line)
+SETUP :=
+else
+PYTHON := $(VENV)/bin/python
+SETUP := $(VENV)/installed
+endif
+
+export PYTHONPATH := $(CURDIR)/models$(if $(PYTHONPATH),:$(PYTHONPATH))
+KIMI_K3 := $(PYTHON) -m kimi_k3_vl.cli.main
+
+.PHONY: run test test-gpu lint kernels
+
+run: $(SETUP)
+	$(PYTHON) examples/first_run.py
+
+test: export CUDA_VISIBLE_DEVICES :=
+test: $(SETUP)
+	$(KIMI_K3) test-list --context l0_cpu --output build/l0_cpu.txt
+	$(PYTHON) -m pytest --test-list build/l0_cpu.txt --check-lists $(PYTEST_ARGS)
+
+test-gpu: $(SETUP)
+	$(KIMI_K3) test-list --gpu --output build/l0_gpu.txt
+	$(PYTHON) -m pytest --test-list build/l0_gpu.txt $(PYTEST_ARGS)
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
+kernels: $(SETUP)
+	$(KIMI_K3) build --cells --sm 9.0
+	$(KIMI_K3) build --cells --sm 10.0
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet --constraint constraints.txt --editable '.[test]'
+	touch $@

@@ -1,0 +1,13 @@
+# One Hopper GPU, which all ranks of a target share.
+version: 0.0.1
+l0_h200:
+- condition:
+    ranges:
+      system_gpu_count: {gte: 1}
+    wildcards:
+      gpu: ['*h100*', '*h200*']
+    terms: {stage: pre_merge, backend: pytorch}
+  tests:
+  - tests -m "gpu and not multi_gpu and not gate" TIMEOUT (15)
+  - tests/gates/test_tp16_moetp4ep4.py -m "gpu and not multi_gpu" TIMEOUT (15)
+  - tests/gates/test_tp16_moetp16ep1.py -m "gpu and not multi_gpu" TIMEOUT (15)

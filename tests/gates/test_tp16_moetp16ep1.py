@@ -1,0 +1,21 @@
+import pytest
+
+from tests.gates import gate
+
+TARGET = "tp16_moetp16ep1"
+pytestmark = pytest.mark.gate
+
+
+@pytest.mark.parametrize("case", ["tiny", "heads128"])
+def test_tp16_moetp16ep1_matches_the_oracle_in_fp32(case, tmp_path):
+    gate.check(TARGET, case, "float32", tmp_path)
+
+
+@pytest.mark.gpu
+def test_tp16_moetp16ep1_matches_the_oracle_on_one_gpu(tmp_path):
+    gate.check(TARGET, "heads128", "bfloat16", tmp_path)
+
+
+@pytest.mark.multi_gpu(16)
+def test_tp16_moetp16ep1_matches_the_oracle_with_a_gpu_for_each_rank(tmp_path):
+    gate.check(TARGET, "heads128", "bfloat16", tmp_path, mpi=True)
