@@ -1,6 +1,7 @@
 """An engine's settings, under the names of TensorRT-LLM's YAML keys. Imports no torch."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -167,9 +168,19 @@ def _describe(error: Any) -> str:
     return f"option {key} is unknown or not supported{hint}"
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep only the last of two equal keys, and so drop a whole section."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = Counter(str(key.value) for key, _ in node.value)
+        if repeated := [key for key, count in keys.items() if count > 1]:
+            raise ValueError(f"{repeated[0]} is set twice")
+        return super().construct_mapping(node, deep)
+
+
 def _parse_yaml(text: str | bytes, source: str) -> Any:
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
 

@@ -1,0 +1,92 @@
+"""A rank's KDA and MLA pools, interleaved and strided as TensorRT-LLM's are, and their sizes."""
+
+import math
+
+import torch
+
+from kimi_k3_vl.batch import KdaCache, MlaCache
+from kimi_k3_vl.config import ConfigError
+from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.options import Options
+from kimi_k3_vl.runner.plan import RESERVED, Limits, pages_for
+
+# The default for the pages of all ranks together, where they share a CPU or a GPU.
+SHARED_DEVICE_BYTES = 2 << 30
+_ALIGNMENT = 16
+
+
+class CacheLayout:
+    """A slot holds every KDA layer's state and window in turn; a page, every MLA layer's rows."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        config = deployment.config
+        heads, dim = config.kda_heads // deployment.mapping.tp_size, config.kda_head_dim
+        self._is_kda = config.is_kda
+        self._dtype: torch.dtype = getattr(torch, deployment.dtype)
+        self._state = (heads, dim, dim)
+        self._conv = (3 * heads * dim, config.conv_taps - 1)
+        self._page = (TOKENS_PER_PAGE, config.kv_rank + config.rope_dim)
+        self._state_bytes = math.prod(self._state) * torch.float32.itemsize
+        self._conv_bytes = math.prod(self._conv) * self._dtype.itemsize
+        self._layer_bytes = _aligned(self._state_bytes) + _aligned(self._conv_bytes)
+        self.slot_bytes = sum(config.is_kda) * self._layer_bytes
+        # A page table counts single layers' pages, so its entries are multiples of this.
+        self.page_stride = max(1, config.is_kda.count(False))
+        self.page_bytes = self.page_stride * math.prod(self._page) * self._dtype.itemsize
+
+    def allocate(self, limits: Limits, device: torch.device) -> list[KdaCache | MlaCache]:
+        slots = torch.empty(
+            (1 + limits.slots, sum(self._is_kda), self._layer_bytes),
+            dtype=torch.uint8,
+            device=device,
+        )
+        pages = torch.empty(
+            (1 + limits.pages, self.page_stride, *self._page), dtype=self._dtype, device=device
+        )
+        # Padding rows are never prefilled, so they read whatever is here.
+        slots[RESERVED], pages[RESERVED] = 0, 0
+        kda = (self._kda_cache(layer) for layer in slots.unbind(1))
+        mla = (MlaCache(pages.flatten(0, 1), offset) for offset in range(self.page_stride))
+        return [next(kda) if is_kda else next(mla) for is_kda in self._is_kda]
+
+    def _kda_cache(self, layer: torch.Tensor) -> KdaCache:
+        state = layer.narrow(1, 0, self._state_bytes)
+        conv = layer.narrow(1, _aligned(self._state_bytes), self._conv_bytes)
+        return KdaCache(
+            conv=conv.view(self._dtype).unflatten(1, self._conv),
+            state=state.view(torch.float32).unflatten(1, self._state),
+        )
+
+
+def choose_limits(
+    options: Options, deployment: Deployment, ranks_per_device: int, free_bytes: int | None
+) -> Limits:
+    """`free_bytes` is the free memory of the fullest GPU, or None on a CPU."""
+    layout, cache = CacheLayout(deployment), options.kv_cache_config
+    slots = min(options.max_batch_size, options.max_num_tokens)
+    longest = options.max_seq_len or deployment.config.max_positions
+    pages, remedy = slots * pages_for(longest), "raise kv_cache_config.max_tokens"
+    if cache.max_tokens:
+        pages = min(pages, pages_for(cache.max_tokens))
+    elif ranks_per_device > 1 or free_bytes is None:
+        default = SHARED_DEVICE_BYTES // ranks_per_device // layout.page_bytes
+        pages = min(pages, max(default, pages_for(options.max_seq_len or 1)))
+    if free_bytes is not None:
+        budget = int(free_bytes * cache.free_gpu_memory_fraction) // ranks_per_device
+        fitting = (budget - (1 + slots) * layout.slot_bytes) // layout.page_bytes - 1
+        if fitting < pages:
+            pages = max(0, fitting)
+            remedy = "lower max_batch_size, or raise kv_cache_config.free_gpu_memory_fraction"
+    capacity = pages * TOKENS_PER_PAGE
+    if capacity == 0:
+        raise ConfigError(f"the free GPU memory holds no cache beside {slots} KDA states: {remedy}")
+    if options.max_seq_len and options.max_seq_len > capacity:
+        raise ConfigError(
+            f"max_seq_len is {options.max_seq_len}, but the cache holds {capacity} tokens: "
+            f"lower max_seq_len, {remedy}"
+        )
+    return Limits(slots, pages, min(longest, capacity), options.max_num_tokens)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,122 @@
+"""From a checkpoint and options to a loaded worker, with or without an MPI launcher."""
+
+import atexit
+import functools
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import torch
+
+from kimi_k3_vl import limits, routing
+from kimi_k3_vl.checkpoint import WeightSource
+from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.options import Options
+from kimi_k3_vl.runner.ranks import InProcessRanks
+from kimi_k3_vl.runner.worker import Setup, Worker
+
+if TYPE_CHECKING:
+    from kimi_k3_vl.runner.mpi import World
+
+logger = logging.getLogger(__name__)
+
+# How Open MPI, MPICH and Slurm tell a process how many were started.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+@functools.cache
+def join_world() -> "World | None":
+    """The MPI job, if a launcher started several processes.
+
+    Returns on rank 0 only. The other ranks run its engines' steps here and exit when it does.
+    """
+    variable = next((name for name in _SIZE_VARIABLES if os.environ.get(name, "").isdigit()), None)
+    if variable is None or int(os.environ[variable]) <= 1:
+        return None
+    from kimi_k3_vl.runner.mpi import World
+
+    world = World()
+    if world.size == 1:
+        raise ConfigError(
+            f"{variable} is {os.environ[variable]}, but MPI sees one process: use the mpirun of "
+            "the MPI library that mpi4py loads, or give srun --mpi=pmix"
+        )
+    if world.rank:
+        _follow(world)
+    atexit.register(world.broadcast, None)  # where a setup is expected, None means exit
+    return world
+
+
+def make_setup(directory: Path, options: Options) -> Setup:
+    """Routes, and refuses what cannot run, before anything is loaded."""
+    if not directory.is_dir():
+        raise ConfigError(f"{directory} is not a folder; give the path of a downloaded checkpoint")
+    arch = "cpu"
+    if options.dtype != "float32" and torch.cuda.is_available():
+        arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    deployment = options.deployment(ModelConfig.load(directory), arch)
+    model_class = routing.resolve(deployment, routing.read_mode(options.modeling_v2))
+    _check_supported(options, deployment)
+    return Setup(directory, options, deployment, model_class)
+
+
+def start_worker(setup: Setup) -> Worker:
+    world, size = join_world(), setup.options.tensor_parallel_size
+    if world and world.size != size:
+        raise ConfigError(
+            f"tensor_parallel_size is {size}, but MPI started {world.size} processes: "
+            "start one for each rank"
+        )
+    if world and world.busy:
+        raise ConfigError("the MPI ranks run one engine at a time: shut the first one down")
+    weights = setup.open_weights()
+    if world:
+        world.broadcast(setup)
+        return _mpi_worker(world, setup, weights)
+    device = torch.device("cpu")
+    if setup.deployment.arch != "cpu":
+        device = torch.device("cuda", torch.cuda.current_device())
+        if size > 1 and torch.cuda.device_count() > 1:
+            logger.warning("all %d ranks share %s; use mpirun to give each a GPU", size, device)
+    peer_memory = setup.options.allreduce_strategy != "nccl"
+    return Worker(setup, weights, InProcessRanks(size, device, peer_memory))
+
+
+def _mpi_worker(world: "World", setup: Setup, weights: WeightSource) -> Worker:
+    from kimi_k3_vl.runner.mpi import MpiRanks
+
+    with world.together():
+        ranks = MpiRanks(world, setup.deployment.arch != "cpu", setup.options)
+    return Worker(setup, weights, ranks)
+
+
+def _follow(world: "World") -> NoReturn:
+    # Launchers pass signals to every rank, and rank 0 needs the others while it drains.
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+    with world.together():
+        while (setup := world.broadcast()) is not None:
+            worker = _mpi_worker(world, setup, setup.open_weights())
+            while (plan := world.broadcast()) is not None:
+                worker.run(plan)
+            worker.close()
+    sys.exit(0)
+
+
+def _check_supported(options: Options, deployment: Deployment) -> None:
+    limits.check(deployment)
+    if deployment.block_reuse:
+        raise ConfigError("option kv_cache_config.enable_block_reuse is not supported")
+    if deployment.speculation:
+        raise ConfigError("option speculative_config is not supported")
+    if (options.max_seq_len or 0) > (most := deployment.config.max_positions):
+        raise ConfigError(
+            f"option max_seq_len is {options.max_seq_len}: the checkpoint's "
+            f"max_position_embeddings is {most}"
+        )

@@ -1,0 +1,43 @@
+"""One step's work as plain Python values: what the scheduler decides and every rank runs."""
+
+from dataclasses import dataclass
+
+from kimi_k3_vl.deployment import TOKENS_PER_PAGE
+
+RESERVED = 0  # the slot and the page that belong to padding rows, and never to a request
+
+
+@dataclass(frozen=True)
+class Row:
+    tokens: list[int]  # the new ones
+    cached: int
+    slot: int
+    pages: list[int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    contexts: list[Row]
+    generations: list[Row]
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.contexts + self.generations
+
+    def padded(self, generations: int) -> "Plan":
+        padding = [Row([0], 0, RESERVED, [RESERVED])] * (generations - len(self.generations))
+        return Plan(self.contexts, self.generations + padding)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Slots and pages are numbered from 1, after the reserved ones."""
+
+    slots: int  # also the most requests in a step
+    pages: int
+    max_seq_len: int
+    max_num_tokens: int
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // TOKENS_PER_PAGE)

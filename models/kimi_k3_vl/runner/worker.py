@@ -1,0 +1,110 @@
+"""The models, caches and graphs of this process's ranks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kimi_k3_vl.batch import Batch, Caches
+from kimi_k3_vl.checkpoint import Checkpoint, SyntheticWeights, WeightSource
+from kimi_k3_vl.comm import Communicator
+from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.options import Options
+from kimi_k3_vl.runner.caches import CacheLayout, choose_limits
+from kimi_k3_vl.runner.graphs import Graphs, graph_sizes
+from kimi_k3_vl.runner.inputs import Inputs
+from kimi_k3_vl.runner.plan import Plan
+from kimi_k3_vl.runner.ranks import Ranks
+
+
+class Model(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def forward(self, batch: Batch, caches: Caches) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What rank 0 has decided. The other ranks are sent this, so they cannot disagree with it."""
+
+    directory: Path
+    options: Options
+    deployment: Deployment
+    model_class: Callable[[Deployment, WeightSource, Communicator, torch.device], Model]
+
+    def open_weights(self) -> WeightSource:
+        if self.options.load_format == "dummy":
+            return SyntheticWeights(self.deployment.config)
+        return Checkpoint(self.directory, self.deployment.config)
+
+
+class Worker:
+    """Every process constructs one, runs the same plans on it, and closes it."""
+
+    def __init__(self, setup: Setup, weights: WeightSource, ranks: Ranks) -> None:
+        options, deployment, device = setup.options, setup.deployment, ranks.device
+        self.ranks, self._on_gpu = ranks, device.type == "cuda"
+        with self._working():
+
+            def load(comm: Communicator) -> tuple[int, Model]:
+                return comm.rank, setup.model_class(deployment, weights, comm, device)
+
+            self.models = dict(ranks.run(load))
+            self.name = next(iter(self.models.values())).name
+            sharing = max(ranks.allgather(ranks.ranks_per_device))
+            self.limits = choose_limits(options, deployment, sharing, self._free_bytes())
+            layout = CacheLayout(deployment)
+            self.caches = {rank: layout.allocate(self.limits, device) for rank in self.models}
+            self._inputs = Inputs(self.limits, layout.page_stride, device)
+            config = options.cuda_graph_config
+            self.graphs = Graphs(self._inputs, padding=bool(config and config.enable_padding))
+            if self._on_gpu and ranks.graph_safe:
+                sizes = graph_sizes(config, self.limits.slots)
+                with torch.inference_mode():
+                    self.graphs.capture(sizes, self._forward, self._barrier)
+            self._barrier()
+
+    def run(self, plan: Plan) -> Tensor:
+        """fp32 [rows, vocab]: the logits after each row's last token. Valid until the next call."""
+        with self._working(), torch.inference_mode():
+            self.ranks.publish(plan)
+            logits = self.graphs.replay(plan)
+            return self._forward(self._inputs.load(plan)) if logits is None else logits
+
+    def close(self) -> None:
+        self.ranks.publish(None)
+        self._barrier()  # a peer may still be writing to this rank's memory
+        self.graphs.clear()  # NCCL cannot shut down while a graph holds its kernels
+        self.models.clear()
+        self.caches.clear()
+        self.ranks.close()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """The current device belongs to a thread, and steps may not run on the one that loaded."""
+        device = torch.cuda.device(self.ranks.device) if self._on_gpu else nullcontext()
+        with self.ranks.together(), device, torch.no_grad():
+            yield
+
+    def _forward(self, batch: Batch) -> Tensor:
+        def forward(comm: Communicator) -> Tensor:
+            return self.models[comm.rank].forward(batch, self.caches[comm.rank])
+
+        return self.ranks.run(forward)[0]
+
+    def _barrier(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize(self.ranks.device)
+        self.ranks.allgather(None)
+
+    def _free_bytes(self) -> int | None:
+        if not self._on_gpu:
+            return None
+        torch.cuda.empty_cache()
+        self._barrier()
+        return min(self.ranks.allgather(torch.cuda.mem_get_info()[0]))

@@ -1,0 +1,79 @@
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from kimi_k3_vl.cli.main import main
+from tests import oracle
+from tests.runner.processes import KIMI_K3, mpiexec, started
+from tests.runner.support import prompt_ids
+
+SHORT, WANT = prompt_ids("tiny", "short"), oracle.expected("tiny")
+
+
+def test_the_first_run_example_gets_a_reply_from_a_target():
+    example = Path(__file__).parents[2] / "examples" / "first_run.py"
+    output = subprocess.check_output([sys.executable, example], text=True, timeout=280)
+    assert "target tp16_moetp4ep4 on cpu in float32, 16 ranks in one process" in output
+    reply = json.loads(re.search(r"^200 (.*)", output, re.MULTILINE)[1])
+    assert len(reply["choices"][0]["token_ids"]) == 8
+
+
+@pytest.mark.timeout(280)
+def test_under_mpi_one_port_is_served_in_bf16_and_sigterm_lets_a_stream_finish(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    serve = ["serve", oracle.checkpoint("tiny"), "--tp_size", 2, "--port", 0]
+    with started([*mpiexec(2), *KIMI_K3, *serve, "--set", "modeling_v2=off"]) as process:
+        log = ""
+        while "Started server process" not in log:
+            log += (line := process.stdout.readline())
+            assert line, log
+        assert "in bfloat16, 2 MPI ranks over MPI" in log
+        body = {"prompt": SHORT, "max_tokens": 4, "temperature": 0, "logprobs": 0, "stream": True}
+        url = re.search(r"serving tiny at (\S+)", log)[1] + "/v1/completions"
+        with httpx.stream("POST", url, json=body, timeout=120, trust_env=False) as response:
+            lines = filter(None, response.iter_lines())
+            first = json.loads(next(lines).removeprefix("data: "))["choices"][0]
+            os.kill(int(re.search(r"Started server process \[(\d+)", log)[1]), signal.SIGTERM)
+            assert len(list(lines)) == 4
+        assert process.wait(120) == 0
+    want = WANT["short.greedy_logits"][0].log_softmax(0)[first["token_ids"][0]]
+    assert first["logprobs"]["token_logprobs"] == pytest.approx([float(want)], abs=0.15)
+
+
+def test_a_taken_port_is_found_before_the_checkpoint_is_read(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", "nowhere", "--host", "127.0.0.1", "--port", str(port)]) == 2
+    assert f"cannot listen on 127.0.0.1:{port}: Address already in use" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("serve nowhere --port 0", "nowhere is not a folder"),
+        ("serve nowhere --port 70000", "from 0 to 65535"),
+        ("serve nowhere --config missing.yaml", "cannot read missing.yaml"),
+        ("serve nowhere --tp_size two", "tensor_parallel_size is 'two'"),
+        ("generate nowhere", "give a prompt"),
+        ("generate nowhere --ids 1 --max_tokens 0", "--max_tokens"),
+    ],
+)
+def test_a_mistake_prints_one_line(capsys, line, message):
+    assert main(line.split()) == 2
+    (printed,) = capsys.readouterr().err.splitlines()
+    assert message in printed
+
+
+def test_generate_prints_the_oracles_continuation(capsys):
+    ids = ",".join(map(str, SHORT))
+    options = ["--max_tokens", "3", "--set", "dtype=float32", "--set", "modeling_v2=off"]
+    assert main(["generate", str(oracle.checkpoint("tiny")), "--ids", ids, *options]) == 0
+    assert capsys.readouterr().out == "{},{},{}\n".format(*WANT["short.greedy_ids"].tolist())

@@ -1,0 +1,26 @@
+"""An ordinary script, which `test_mpi.py` runs under mpiexec: `mpi_script.py JOB.json OUT.pt`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from kimi_k3_vl import LLM, SamplingParams
+from kimi_k3_vl.layers.model import KimiK3
+
+job = json.loads(Path(sys.argv[1]).read_text())
+if int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]) == job["failing_rank"]:
+    KimiK3.forward = lambda *_: 1 / 0
+
+params = SamplingParams(max_tokens=3, ignore_eos=True, return_generation_logits=True)
+results = []
+for options in job["engines"]:
+    llm = LLM(job["model"], **options)
+    output = llm.generate([job["prompt"]], params)[0].outputs[0]
+    results.append((llm.engine.worker.name, output.generation_logits))
+    if options is not job["engines"][-1]:  # scripts often leave their last engine open
+        llm.shutdown()
+torch.save(results, sys.argv[2])
+print("the script has ended")

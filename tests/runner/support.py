@@ -1,0 +1,73 @@
+"""What the tests of the runner and the server share."""
+
+import math
+import random
+
+import torch
+
+from kimi_k3_vl import LLM, SamplingParams
+from kimi_k3_vl.batch import KdaCache
+from kimi_k3_vl.runner.plan import RESERVED
+from kimi_k3_vl.runner.request import Request
+from tests import oracle
+
+TARGETS = {"tp16_moetp4ep4": (4, 4), "tp16_moetp16ep1": (16, 1)}
+SMALL_CACHE = {"max_batch_size": 4, "max_seq_len": 192}
+
+
+def target_options(name):
+    moe_tp, moe_ep = TARGETS[name]
+    return {
+        "modeling_v2": "require",
+        "tensor_parallel_size": 16,
+        "moe_tensor_parallel_size": moe_tp,
+        "moe_expert_parallel_size": moe_ep,
+    }
+
+
+def fp32_llm(case="tiny", **options):
+    defaults = {"dtype": "float32", "modeling_v2": "off", **SMALL_CACHE}
+    return LLM(oracle.checkpoint(case), **defaults | options)
+
+
+def greedy(max_tokens):
+    return SamplingParams(max_tokens=max_tokens, ignore_eos=True, return_generation_logits=True)
+
+
+def prompt_ids(case, name):
+    return oracle.expected(case)[f"{name}.input_ids"].tolist()
+
+
+def assert_continues_as_the_oracle(output, case, name):
+    want, count = oracle.expected(case), len(output.token_ids)
+    assert output.token_ids == want[f"{name}.greedy_ids"][:count].tolist()
+    logits = want[f"{name}.greedy_logits"][:count]
+    oracle.assert_rows_within(output.generation_logits, logits, oracle.FP32_LIMIT)
+
+
+def make_request(tokens, max_len=1 << 20, end_ids=(), **params):
+    rng = random.Random(params.get("seed"))
+    params = SamplingParams(**params)
+    return Request(list(tokens), len(tokens), max_len, params, frozenset(end_ids), rng)
+
+
+def request_memory(worker):
+    """Views of every slot and page of every rank, except the reserved ones."""
+    for caches in worker.caches.values():
+        for cache in caches:
+            if isinstance(cache, KdaCache):
+                yield from (cache.state[RESERVED + 1 :], cache.conv[RESERVED + 1 :])
+            elif cache.page_offset == 0:
+                yield cache.pages.unflatten(0, (1 + worker.limits.pages, -1))[RESERVED + 1 :]
+
+
+def fill_with_nan(worker):
+    for pool in request_memory(worker):
+        pool.fill_(math.nan)
+
+
+def assert_only_written(worker, index):
+    """After `fill_with_nan`: slot `index` and page `index` were written, and no others."""
+    for pool in request_memory(worker):
+        written = ~torch.isnan(pool).flatten(1).all(1)
+        assert (written.nonzero().flatten() + 1).tolist() == [index]

@@ -1,0 +1,52 @@
+"""Ranks as real processes."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from tests import oracle
+from tests.runner import support
+from tests.runner.processes import mpiexec, started
+
+DEADLINE = 280
+WANT = oracle.expected("tiny")["short.greedy_logits"][:3]
+
+
+def run_script(folder, processes, engines, failing_rank=None):
+    """The exit status and the output."""
+    job = {
+        "model": str(oracle.checkpoint("tiny")),
+        "prompt": support.prompt_ids("tiny", "short"),
+        "engines": [{"dtype": "float32", "modeling_v2": "off", **options} for options in engines],
+        "failing_rank": failing_rank,
+    }
+    (folder / "job.json").write_text(json.dumps(job))
+    script = [Path(__file__).with_name("mpi_script.py"), folder / "job.json", folder / "out.pt"]
+    with started([*mpiexec(processes), sys.executable, *script]) as process:
+        output, _ = process.communicate(timeout=DEADLINE)
+    return process.returncode, output
+
+
+def test_a_script_on_16_processes_runs_once_and_matches_the_oracle_in_every_model(tmp_path):
+    engines = [*map(support.target_options, support.TARGETS), {"tensor_parallel_size": 16}]
+    status, output = run_script(tmp_path, 16, engines)
+    assert status == 0, output
+    assert output.count("the script has ended") == 1
+    names, logits = zip(*torch.load(tmp_path / "out.pt"), strict=True)
+    assert names == (*support.TARGETS, "generic")
+    for rows in logits:
+        oracle.assert_rows_within(rows, WANT, oracle.FP32_LIMIT)
+
+
+def test_a_world_of_the_wrong_size_is_refused_once(tmp_path):
+    status, output = run_script(tmp_path, 2, [{"tensor_parallel_size": 16}])
+    assert status != 0
+    assert output.count("tensor_parallel_size is 16, but MPI started 2 processes") == 1
+
+
+def test_a_rank_that_fails_ends_the_job_and_is_named(tmp_path):
+    status, output = run_script(tmp_path, 2, [{"tensor_parallel_size": 2}], failing_rank=1)
+    assert status != 0
+    assert "rank 1 failed: division by zero" in output

@@ -1,0 +1,41 @@
+"""A real server on a thread of the test's process, so that a test can also see its engine."""
+
+import json
+import threading
+from contextlib import contextmanager
+
+import httpx
+
+from kimi_k3_vl.server.app import Server, bind
+
+
+@contextmanager
+def serving(engine, name="k3"):
+    """Yields a client of the server."""
+    server = Server(engine, name)
+    with bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=[listener], daemon=True)
+        thread.start()
+        try:
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                yield client
+        finally:
+            server.stop()
+            thread.join(60)
+
+
+def complete(client, **body):
+    response = client.post("/v1/completions", json={"temperature": 0, **body})
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def stream(client, **body):
+    """The events before `[DONE]`."""
+    response = client.post("/v1/completions", json={"temperature": 0, "stream": True, **body})
+    assert response.headers["content-type"].startswith("text/event-stream"), response.text
+    *events, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(event.removeprefix("data: ")) for event in events]
