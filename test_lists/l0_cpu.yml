@@ -4,7 +4,14 @@ l0_cpu:
 - condition:
     terms: {stage: pre_merge, backend: pytorch}
   tests:
+  - tests/test_claims.py TIMEOUT (2)
+  - tests/test_options.py TIMEOUT (2)
   - tests/test_routing.py TIMEOUT (2)
+  - tests/test_tokenizer.py TIMEOUT (2)
+  - tests/chat TIMEOUT (2)
+  - tests/cli -m "not gpu" TIMEOUT (5)
+  - tests/runner -m "not gpu" TIMEOUT (5)
+  - tests/server -m "not gpu" TIMEOUT (5)
   - tests/tooling TIMEOUT (5)
   - tests/gates/test_tp16_moetp4ep4.py -m "not gpu" TIMEOUT (5)
   - tests/gates/test_tp16_moetp16ep1.py -m "not gpu" TIMEOUT (5)

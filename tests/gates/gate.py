@@ -26,11 +26,7 @@ def check(target, case, dtype, scratch, mpi=False):
 
 def check_mapping(mapping, case, options, scratch, mpi):
     """Returns the name of the model that ran."""
-    options = options | {
-        "tensor_parallel_size": mapping.tp_size,
-        "moe_tensor_parallel_size": mapping.moe_tp_size,
-        "moe_expert_parallel_size": mapping.moe_ep_size,
-    }
+    options = options | layout_options(mapping)
     folder, result = checkpoint_for(case, mapping, scratch), scratch / "result.pt"
     arguments = [str(folder), case, json.dumps(options), str(result)]
     if mpi:
@@ -46,6 +42,14 @@ def check_mapping(mapping, case, options, scratch, mpi):
     for prompt, (ids, logits) in zip(PROMPTS, replies, strict=True):
         compare(ids, logits, case, prompt, options["dtype"])
     return name
+
+
+def layout_options(mapping):
+    return {
+        "tensor_parallel_size": mapping.tp_size,
+        "moe_tensor_parallel_size": mapping.moe_tp_size,
+        "moe_expert_parallel_size": mapping.moe_ep_size,
+    }
 
 
 def generate(folder, case, options, result):

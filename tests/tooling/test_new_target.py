@@ -1,0 +1,142 @@
+"""The maintainer's commands and CI's audit, each on a scratch copy of this checkout."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kimi_k3_vl import routing
+from kimi_k3_vl.cli.main import main
+from kimi_k3_vl.tooling import drift
+from kimi_k3_vl.tooling.checkout import Checkout
+from tests import oracle
+
+ROOT = Path(__file__).parents[2]
+ORIGINAL, COPY = "tp16_moetp4ep4", "tp16_moetp16ep1"
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    for name in ("models", "tests", "test_lists", "docs", "examples"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    oracle.CACHE.mkdir(parents=True, exist_ok=True)
+    (tmp_path / ".cache").symlink_to(oracle.CACHE.parent)
+    monkeypatch.chdir(tmp_path)
+    return Checkout(tmp_path)
+
+
+def unused(*layouts):
+    """The first that this checkout does not have, since a maintainer may add any of them."""
+    return next(layout for layout in layouts if layout not in routing.TARGETS)
+
+
+def python(*arguments):
+    environment = os.environ | {
+        "PYTHONPATH": str(Path.cwd() / "models"),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    result = subprocess.run(
+        [sys.executable, "-m", *arguments], env=environment, capture_output=True, text=True
+    )
+    return result.returncode, result.stdout + result.stderr
+
+
+def passes(*arguments):
+    status, output = python(*arguments)
+    assert status == 0, output
+    return output
+
+
+def contents(checkout):
+    paths = (
+        path
+        for name in ("models", "tests", "test_lists")
+        for path in (checkout.root / name).rglob("*")
+    )
+    return {path: path.read_bytes() for path in paths if path.is_file()}
+
+
+def test_the_documented_commands_give_working_targets_with_no_edits(scratch):
+    page = (ROOT / "docs" / "adding-a-target.md").read_text()
+    make, test = map(shlex.split, re.search(r"```sh\n(.*)\n(.*)\n", page).groups())
+    documented = make[2]
+    names = [
+        unused(documented, "tp8_moetp4ep2", "tp8_moetp8ep1", "tp8_moetp1ep8"),
+        unused("tp3_moetp3ep1", "tp6_moetp3ep2", "tp6_moetp6ep1"),  # the oracle must be padded
+        unused("tp1_moetp1ep1", "tp2_moetp2ep1", "tp2_moetp1ep2"),
+    ]
+    assert main([word.replace(documented, names[0]) for word in make[1:]]) == 0
+    assert main(["new-target", names[1], "--from", COPY]) == 0
+    assert main(["new-target", names[2], "--from", names[1]]) == 0
+    gates = [str(scratch.gate(name)) for name in names[1:]]
+    test = [word.replace(documented, names[0]) for word in test[2:]]
+    # The slower oracle case, and the targets that were already there, have their own entries.
+    output = passes(*test, *gates, "-v", "-k", " and not ".join(["not heads128", *routing.TARGETS]))
+    for name in names:
+        assert f"test_{name}_matches_the_oracle_in_fp32[tiny] PASSED" in output
+        assert f"test_a_target_declares_the_ops_that_it_calls[{name}] PASSED" in output
+    passes("pytest", "--check-lists", "--collect-only")
+    written = [*(f"models/kimi_k3_vl/targets/{name}" for name in names), *gates]
+    passes("ruff", "format", "--check", "models/kimi_k3_vl/routing.py", *written)
+
+
+def test_a_new_target_keeps_its_sources_blocks_and_omissions_and_follows_the_original(scratch):
+    name = unused("tp32_moetp8ep4", "tp32_moetp4ep8", "tp32_moetp2ep16")
+    (scratch.targets / ORIGINAL / "extra.py").write_text("DRAFTS = 7\n")
+    with (scratch.targets / COPY / "__init__.py").open("r+") as init:
+        text = init.read().replace("OMITTED = (", 'OMITTED = ("extra.py",')
+        init.seek(0)
+        init.write(text)
+    with (scratch.targets / COPY / "weights.py").open("a") as weights:
+        weights.write(f"# >>> {COPY}: tuned\nSPLIT = 2\n# <<< {COPY}\n")
+    assert main(["sync-targets"]) == 0
+    assert main(["new-target", name, "--from", COPY]) == 0
+    assert not (scratch.targets / name / "extra.py").exists()
+    edited = scratch.targets / ORIGINAL / "weights.py"
+    edited.write_text(f"# An edit.\n{edited.read_text()}")
+    assert main(["sync-targets", "--check"]) == 1
+    assert main(["sync-targets"]) == 0
+    text = (scratch.targets / name / "weights.py").read_text()
+    assert text.startswith("# An edit.\n")
+    assert text.endswith(f"# >>> {name}: tuned\nSPLIT = 2\n# <<< {name}\n")
+    assert drift.check(scratch.targets) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["fast"], "'fast' names no layout"),
+        (["tp8_pp2_moetp2ep4"], "Pipeline stages"),
+        (["tp8_moetp4ep4"], "moetp (4) times ep (4) must equal tp (8)"),
+        (["tp64_moetp8ep8"], "at most 32 ranks"),
+        ([COPY], "already exists"),
+        (["tp7_moetp7ep1", "--from", "tp9"], "there is no target 'tp9' to copy"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(scratch, capsys, arguments, message):
+    before = contents(scratch)
+    assert main(["new-target", *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert contents(scratch) == before
+
+
+def test_removing_a_test_from_its_list_fails_the_run_that_ci_makes(scratch):
+    removed = {
+        "l0_cpu": ("tests/test_claims.py", "no list for a CPU"),
+        "l0_b200": (f"tests/gates/test_{COPY}.py", "no list like l0_b200"),
+        "l0_gb200_multi_nodes": (f"tests/gates/test_{ORIGINAL}.py", "no list for enough GPUs"),
+    }
+    for context, (test, _) in removed.items():
+        path = scratch.test_lists / f"{context}.yml"
+        path.write_text(re.sub(rf".*{test}.*\n", "", path.read_text()))
+    make = ["make", "-f", ROOT / "Makefile", "test", f"PYTHON={sys.executable}"]
+    result = subprocess.run([*make, "PYTEST_ARGS=--collect-only"], capture_output=True, text=True)
+    assert result.returncode != 0
+    for test, lists in removed.values():
+        assert f"{test}: on {lists}" in result.stderr
