@@ -36,7 +36,6 @@ class Tokenizer:
     """Ordinary tokens are the entries of `tiktoken.model`. Every other id is a control token."""
 
     def __init__(self, ranks: dict[bytes, int], names: Mapping[int, str], eos_token: str) -> None:
-        self.ranks = ranks
         self.vocab_size = max(*ranks.values(), *names) + 1
         self.longest_token = max(map(len, ranks))  # in bytes
         self._bytes = {token: data for data, token in ranks.items()}
@@ -48,7 +47,7 @@ class Tokenizer:
         self._names = {token: name for name, token in self.control_ids.items()}
         ends = dict.fromkeys(("<|end_of_msg|>", eos_token))
         self.eos_ids = tuple(self.control_ids[name] for name in ends if name in self.control_ids)
-        self._bpe = tiktoken.Encoding(
+        self.bpe = tiktoken.Encoding(
             "kimi-k3", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=self.control_ids
         )
 
@@ -78,9 +77,9 @@ class Tokenizer:
         """`encode` in bounded steps, so that a caller can give up on text that is too long."""
         for piece in _cut(text):
             if allow_control:
-                yield self._bpe.encode(piece, allowed_special="all")
+                yield self.bpe.encode(piece, allowed_special="all")
             else:
-                yield self._bpe.encode_ordinary(piece)
+                yield self.bpe.encode_ordinary(piece)
 
     def is_control(self, token: int) -> bool:
         return token not in self._bytes
