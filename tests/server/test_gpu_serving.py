@@ -51,7 +51,7 @@ class Forced:
 
     def mask(self, logits):
         token = self.tokens[len(self.rows)]
-        self.rows.append(logits.cpu())
+        self.rows.append(logits.to("cpu", copy=True))
         logits.fill_(-math.inf)[token] = 0
 
     def advance(self, token):
@@ -117,10 +117,10 @@ def test_no_reference_runs_in_a_decode_step(engine, monkeypatch, replays):
 def test_a_graphs_padding_rows_touch_no_state_of_any_request(engine, replays):
     worker, ids = engine.worker, support.prompt_ids(CASE, "short")
     support.fill_with_nan(worker)
-    rows = [worker.run(Plan([Row(ids[:1], 0, 2, [2])], []))[0].cpu()]
+    rows = [worker.run(Plan([Row(ids[:1], 0, 2, [2])], []))[0].clone()]
     for cached in range(1, len(ids)):
         plan = Plan([], [Row([ids[cached]], cached, 2, [2])])
-        rows.append(worker.run(plan.padded(2))[0].cpu())  # the graph of 4 adds two more
+        rows.append(worker.run(plan.padded(2))[0].clone())  # the graph of 4 adds two more
     assert len(replays) == len(ids) - 1
     oracle.assert_rows_within(torch.stack(rows), WANT["short.logits"], 0.03, median=0.02)
     support.assert_only_written(worker, 2)

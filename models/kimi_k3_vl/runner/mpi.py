@@ -48,7 +48,7 @@ class World:
 
     def allgather_tensor(self, x: Tensor) -> Tensor:
         """Sent as bytes, since MPI has no bf16. The result is on the CPU."""
-        mine = x.to("cpu").contiguous().view(-1).view(torch.uint8)
+        mine = torch.empty(x.shape, dtype=x.dtype).copy_(x).view(-1).view(torch.uint8)
         everyone = mine.new_empty(self.size * len(mine))
         self._wait(self._comm.Iallgather(mine.numpy(), everyone.numpy()))
         return everyone.view(x.dtype).view(self.size, *x.shape)
@@ -167,5 +167,5 @@ class _NcclCommunicator(_HostCommunicator):
 
     def all_gather(self, x: Tensor) -> Tensor:
         everyone = x.new_empty((self.size, *x.shape))
-        dist.all_gather_into_tensor(everyone.view(-1), x.contiguous().view(-1))
+        dist.all_gather(list(everyone), x.contiguous())
         return everyone
