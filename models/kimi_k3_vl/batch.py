@@ -1,6 +1,6 @@
 """What a host hands the model at each step. Caches are in TensorRT-LLM's layouts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -41,6 +41,13 @@ class Batch:
     @property
     def num_ctx_tokens(self) -> int:
         return sum(self.seq_lens[: self.num_contexts])
+
+    def contexts(self) -> Iterator[tuple[int, slice, int]]:
+        """Each context request's index, its rows, and how many of its tokens are cached."""
+        start = 0
+        for request, cached in enumerate(self.cached_lens):
+            yield request, slice(start, start + self.seq_lens[request]), cached
+            start += self.seq_lens[request]
 
 
 @dataclass(frozen=True)

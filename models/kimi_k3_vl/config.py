@@ -174,7 +174,9 @@ class _Section:
     def number(self, key: str, sign: int = 1) -> float:
         value = self.get(key)
         if type(value) not in (int, float) or not 0 < sign * value < math.inf:
-            raise self.error(key, value, f"it must be a number {'above' if sign > 0 else 'below'} 0")
+            raise self.error(
+                key, value, f"it must be a number {'above' if sign > 0 else 'below'} 0"
+            )
         return float(value)
 
 

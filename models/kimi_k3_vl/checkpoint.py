@@ -1,0 +1,207 @@
+"""Where weights come from: a checkpoint in the published format, or a seeded generator."""
+
+import hashlib
+import math
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kimi_k3_vl.config import ModelConfig, read_json
+from kimi_k3_vl.tensor_table import VISION_PREFIXES, text_tensors
+
+Shape = tuple[int, ...]
+Index = tuple[slice, ...]  # of the leading axes; () is the whole tensor
+
+_DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.uint8: "U8"}
+
+
+class CheckpointError(ValueError):
+    """A checkpoint that does not hold what its config describes."""
+
+
+class WeightSource(Protocol):
+    def names(self) -> Collection[str]:
+        """The tensors that are stored."""
+
+    def verify(self) -> None:
+        """Raise if any tensor of the text model is missing, unknown or misshapen."""
+
+    def read_stack(
+        self, names: Sequence[str], shape: Shape, device: torch.device, stored: torch.dtype,
+        index: Index = (),
+    ) -> Tensor:  # fmt: skip
+        """The same part of several tensors of one shape, on a new first axis."""
+
+    def read(
+        self, name: str, shape: Shape, device: torch.device, stored: torch.dtype = torch.bfloat16,
+        index: Index = (),
+    ) -> Tensor:  # fmt: skip
+        return self.read_stack([name], shape, device, stored, index)[0]
+
+
+class Checkpoint(WeightSource):
+    """Memory-mapped safetensors shards, of which only the parts asked for are read."""
+
+    def __init__(self, directory: str | Path, config: ModelConfig) -> None:
+        self._config = config
+        self._verified = False
+        self._shard_of: dict[str, Any] = {}
+        for path in _shard_paths(Path(directory)):
+            try:
+                shard = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise CheckpointError(f"cannot read {path}: {error}") from None
+            names = shard.keys()
+            if repeated := [name for name in names if name in self._shard_of]:
+                raise CheckpointError(f"{repeated[0]} is in {path.name} and in an earlier shard")
+            self._shard_of.update(dict.fromkeys(names, shard))
+
+    def names(self) -> Collection[str]:
+        return self._shard_of.keys()
+
+    def verify(self) -> None:
+        if self._verified:
+            return
+        unknown = {name for name in self._shard_of if not name.startswith(VISION_PREFIXES)}
+        missing = []
+        for name, shape, stored in text_tensors(self._config):
+            if name in unknown:
+                unknown.remove(name)
+                self._open(name, shape, stored)
+            else:
+                missing.append(name)
+        faults = [
+            f"{kind}: {_listing(names)}"
+            for kind, names in (("missing tensors", missing), ("unknown tensors", sorted(unknown)))
+            if names
+        ]
+        if faults:
+            raise CheckpointError(f"the checkpoint does not fit its config; {'; '.join(faults)}")
+        self._verified = True
+
+    def read_stack(
+        self, names: Sequence[str], shape: Shape, device: torch.device, stored: torch.dtype,
+        index: Index = (),
+    ) -> Tensor:  # fmt: skip
+        sizes = [len(axis) for axis in _axes(shape, index)]
+        out = torch.empty(len(names), *sizes, dtype=stored, device=device)
+        for part, name in zip(out, names, strict=True):
+            tensor = self._open(name, shape, stored)
+            if part.numel():
+                part.copy_(tensor[index or slice(None)])
+        return out
+
+    def _open(self, name: str, shape: Shape, stored: torch.dtype) -> Any:
+        if name not in self._shard_of:
+            raise CheckpointError(f"the checkpoint has no tensor {name}")
+        tensor = self._shard_of[name].get_slice(name)
+        found, wanted = (tensor.get_dtype(), tensor.get_shape()), (_DTYPE_NAMES[stored], [*shape])
+        if found != wanted:
+            raise CheckpointError(
+                f"{name} is {found[0]} {found[1]}, but the config needs {wanted[0]} {wanted[1]}"
+            )
+        return tensor
+
+
+class SyntheticWeights(WeightSource):
+    """Random weights, made on the device. A value depends only on the seed, the tensor's name and
+    its place in the tensor, so every split over ranks is a split of the same model."""
+
+    # Sublayer outputs stay well under the embedding's size, or a random network would amplify
+    # rounding. The first suffix that matches gives the RMS of a matrix's output.
+    _GAINS = (
+        ("routed_expert_up_proj.weight", 0.1),
+        ("routed_expert_down_proj.weight", 1.0),
+        ("down_proj.weight", 0.2),
+        ("o_proj.weight", 0.3),
+        ("res_proj.weight", 0.4),
+        ("lm_head.weight", 2.5),
+        ("", 1.0),
+    )
+    _BATCH = 1 << 25  # elements hashed at a time
+
+    def __init__(self, config: ModelConfig, seed: int = 0) -> None:
+        self._config, self._seed = config, seed
+
+    def names(self) -> Collection[str]:
+        return ()
+
+    def verify(self) -> None:
+        """Nothing is stored, so nothing can disagree with the config."""
+
+    def read_stack(
+        self, names: Sequence[str], shape: Shape, device: torch.device, stored: torch.dtype,
+        index: Index = (),
+    ) -> Tensor:  # fmt: skip
+        axes = _axes(shape, index)
+        out = torch.empty(len(names), *map(len, axes), dtype=stored, device=device)
+        if out.is_meta or not out.numel():
+            return out
+        target = out
+        if names[0].endswith("weight_packed"):  # Eight random bytes from each hash.
+            target = out.view(torch.int64)
+            axes[-1] = range(axes[-1].start // 8, axes[-1].stop // 8)
+        keys = torch.tensor([self._key(name) for name in names], device=device)
+        step = max(1, self._BATCH // target[:, 0].numel())
+        for start in range(0, len(axes[0]), step):
+            place = keys
+            for axis, size in zip([axes[0][start : start + step], *axes[1:]], shape, strict=True):
+                place = place[..., None] * size + torch.arange(axis.start, axis.stop, device=device)
+            target[:, start : start + step] = self._values(names[0], shape, _split_mix(place))
+        if names[0].endswith("A_log"):
+            out[:, max(0, self._config.kda_heads - axes[0].start) :] = 0
+        return out
+
+    def _key(self, name: str) -> int:
+        digest = hashlib.blake2b(f"{self._seed}/{name}".encode(), digest_size=8).digest()
+        return int.from_bytes(digest, "little", signed=True)
+
+    def _values(self, name: str, shape: Shape, bits: Tensor) -> Tensor:
+        if name.endswith("weight_packed"):
+            return bits
+        if name.endswith("weight_scale"):  # Uniform E2M1 codes have an RMS of about 3.
+            return (bits & 1) + round(126.5 - math.log2(3 * math.sqrt(32 * shape[1])))
+        uniform = bits.float() * (math.sqrt(3) / 2**63)  # variance 1
+        if name.endswith("embed_tokens.weight"):
+            return uniform
+        if name.endswith("e_score_correction_bias"):
+            return uniform / 100
+        if name.endswith("dt_bias"):
+            return uniform * 2 - 4
+        if len(shape) == 1:
+            return uniform / 4 + name.endswith("weight")
+        gain = next(gain for suffix, gain in self._GAINS if name.endswith(suffix))
+        return uniform * (gain / math.sqrt(math.prod(shape[1:])))
+
+
+def _split_mix(x: Tensor) -> Tensor:
+    """SplitMix64's output function. int64 products wrap, and the masks undo sign extension."""
+    x = x * (0x9E3779B97F4A7C15 - 2**64)
+    x = (x ^ (x >> 30) & (2**34 - 1)) * (0xBF58476D1CE4E5B9 - 2**64)
+    x = (x ^ (x >> 27) & (2**37 - 1)) * (0x94D049BB133111EB - 2**64)
+    return x ^ (x >> 31) & (2**33 - 1)
+
+
+def _axes(shape: Shape, index: Index) -> list[range]:
+    return [range(n)[index[i]] if i < len(index) else range(n) for i, n in enumerate(shape)]
+
+
+def _listing(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _shard_paths(directory: Path) -> Iterator[Path]:
+    index = directory / "model.safetensors.index.json"
+    if not index.exists():
+        if not (single := directory / "model.safetensors").exists():
+            raise CheckpointError(f"{directory} holds neither {index.name} nor {single.name}")
+        yield single
+        return
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise CheckpointError(f"{index} needs a weight_map from tensor names to file names")
+    yield from (directory / file for file in sorted(set(files.values())))

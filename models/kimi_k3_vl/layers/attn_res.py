@@ -1,0 +1,97 @@
+"""Attention Residuals: a sublayer reads a softmax blend of frozen snapshots and a running sum."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.layers.shard import Shard
+from kimi_k3_vl.ops.attn_res import attn_res
+from kimi_k3_vl.ops.launch import switch
+from kimi_k3_vl.ops.mailbox import Inbox
+
+_TOPOLOGIES = {"per_token": "per_token", "persistent": "persistent", "split": "split", "1": "split"}
+
+
+@dataclass(frozen=True)
+class Site:
+    """The blend and the norm in front of one sublayer, or of the head."""
+
+    query: Tensor  # float32 [hidden]: the site's norm weight times its projection
+    norm: Tensor
+    opens_block: bool  # after this blend, the running sum becomes a snapshot
+
+    @classmethod
+    def load(cls, shard: Shard, name: str, norm: str, opens_block: bool = False) -> "Site":
+        weight, projection = (shard.whole(f"{name}_{part}.weight") for part in ("norm", "proj"))
+        return cls(
+            weight.float() * projection[0].float(), shard.whole(f"{norm}.weight"), opens_block
+        )
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """Which form of the update the generic path takes, by its number of rows."""
+
+    enabled: bool = True
+    max_tokens: int = 32  # of the per-token kernel
+    topology: str = "per_token"
+
+    def form(self, rows: int) -> str:
+        if not self.enabled:
+            return "unfused"
+        if self.topology != "persistent" and rows <= self.max_tokens:
+            return "per_token"
+        return "unfused" if self.topology == "per_token" else "persistent"
+
+
+@functools.cache
+def fusion() -> Fusion:
+    """From the environment, once, so that capture and replay agree."""
+    ceiling = os.environ.get("KIMI_K3_FUSED_ATTN_RES_MAX_TOKENS", "").strip()
+    topology = os.environ.get("KIMI_K3_ATTN_RES_TOPOLOGY", "").strip().lower()
+    if ceiling and not (ceiling.isdecimal() and int(ceiling)):
+        raise ConfigError(
+            f"KIMI_K3_FUSED_ATTN_RES_MAX_TOKENS is {ceiling!r}; it must be an integer of at least 1"
+        )
+    if topology and topology not in _TOPOLOGIES:
+        raise ConfigError(
+            f"KIMI_K3_ATTN_RES_TOPOLOGY is {topology!r}; it must be per_token, persistent or split"
+        )
+    return Fusion(
+        switch("KIMI_K3_FUSED_ATTN_RES", True),
+        int(ceiling or Fusion.max_tokens),
+        _TOPOLOGIES[topology or Fusion.topology],
+    )
+
+
+class ResidualStream:
+    """One step's snapshots and running sum. The caller fills `embedded`, the first snapshot."""
+
+    def __init__(self, config: ModelConfig, tokens: int, like: Tensor) -> None:
+        # The row after the last snapshot holds the running sum, so freezing it copies nothing.
+        self._bank = like.new_empty(config.num_snapshots + 1, tokens, config.hidden_size)
+        self._frozen, self._summing, self._eps = 1, False, config.eps
+        self.embedded = self._bank[0]
+
+    def add(self, output: Inbox, site: Site, form: str = "per_token") -> Tensor:
+        """Add a sublayer's output, and return the normed input of what follows `site`."""
+        snapshots, total = self._bank[: self._frozen], self._bank[self._frozen]
+        prefix = total if self._summing else None
+        self._frozen += site.opens_block
+        self._summing = not site.opens_block
+        if form != "unfused":
+            return attn_res(
+                output, prefix, snapshots, site.query, site.norm, self._eps, total,
+                form == "persistent",
+            )  # fmt: skip
+        (reduced,) = output.take().unbind(1)
+        if prefix is None:
+            total.copy_(reduced)
+        else:
+            total.add_(reduced)
+        blend = attn_res(Inbox.of(total), None, snapshots, site.query, None, self._eps, None)
+        return F.rms_norm(blend, site.norm.shape, site.norm, self._eps)

@@ -1,0 +1,19 @@
+"""The dense MLP of the first layers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kimi_k3_vl.layers.shard import Shard
+from kimi_k3_vl.ops.situ import situ
+
+
+class DenseMlp:
+    def __init__(self, shard: Shard, name: str) -> None:
+        self.in_proj = torch.cat([shard.share(f"{name}.{x}_proj.weight") for x in ("gate", "up")])
+        self.out_proj = shard.share(f"{name}.down_proj.weight", axis=1)
+        self.limits = shard.config.situ_limits
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """This rank's partial output."""
+        return F.linear(situ(F.linear(x, self.in_proj), self.limits), self.out_proj)

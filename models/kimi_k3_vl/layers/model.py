@@ -1,0 +1,104 @@
+"""The text model, on the generic path."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_k3_vl import limits
+from kimi_k3_vl.batch import Batch, Caches
+from kimi_k3_vl.checkpoint import WeightSource
+from kimi_k3_vl.comm import Communicator
+from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.layers.attn_res import ResidualStream, Site, fusion
+from kimi_k3_vl.layers.dry_run import load_kernels
+from kimi_k3_vl.layers.kda import Kda
+from kimi_k3_vl.layers.mla import Mla
+from kimi_k3_vl.layers.mlp import DenseMlp
+from kimi_k3_vl.layers.moe import LatentMoe
+from kimi_k3_vl.layers.shard import Shard
+from kimi_k3_vl.ops.mailbox import Inbox
+from kimi_k3_vl.ops.maths import linear_fp32, rms_norm
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Each sublayer, and the site that its output is added at."""
+
+    attention: Kda | Mla
+    after_attention: Site
+    feed_forward: DenseMlp | LatentMoe
+    after_feed_forward: Site
+
+    @classmethod
+    def load(cls, shard: Shard, index: int, comm: Communicator) -> "Layer":
+        config, name = shard.config, f"model.layers.{index}"
+        attention = f"{name}.self_attn"
+        if index + 1 < config.num_layers:
+            following = f"model.layers.{index + 1}"
+            site = f"{following}.self_attention_res", f"{following}.input_layernorm"
+            last = Site.load(
+                shard, *site, opens_block=(index + 1) % config.attn_res_block_size == 0
+            )
+        else:
+            last = Site.load(shard, "model.output_attn_res", "model.norm")
+        return cls(
+            Kda(shard, attention) if config.is_kda[index] else Mla(shard, attention, comm),
+            Site.load(shard, f"{name}.mlp_res", f"{name}.post_attention_layernorm"),
+            DenseMlp(shard, f"{name}.mlp")
+            if index < config.dense_layers
+            else LatentMoe(shard, f"{name}.block_sparse_moe", comm),
+            last,
+        )
+
+
+class KimiK3:
+    """One rank's part of the model. Building it and running it are collective."""
+
+    name = "generic"
+
+    def __init__(
+        self, deployment: Deployment, weights: WeightSource, comm: Communicator,
+        device: torch.device,
+    ) -> None:  # fmt: skip
+        limits.check(deployment)
+        weights.verify()
+        if device.type == "cuda":
+            load_kernels(type(self), deployment, comm.peer_memory)
+        self.config, self.comm, self.fusion = deployment.config, comm, fusion()
+        shard = Shard(deployment, weights, comm.rank, device)
+        self.embedding = shard.whole("model.embed_tokens.weight")
+        # The first layer's blend has one source, so only its norm is left.
+        self.first_norm = shard.whole("model.layers.0.input_layernorm.weight")
+        self.layers = [Layer.load(shard, i, comm) for i in range(self.config.num_layers)]
+        self.head = shard.share("lm_head.weight")
+
+    def forward(self, batch: Batch, caches: Caches) -> Tensor:
+        """fp32 logits [requests, vocabulary] of each request's last token, on every rank."""
+        return self.forward_generic(batch, caches)
+
+    def forward_generic(self, batch: Batch, caches: Caches) -> Tensor:
+        stream = ResidualStream(self.config, batch.num_tokens, self.embedding)
+        torch.index_select(self.embedding, 0, batch.input_ids, out=stream.embedded)
+        if batch.images:
+            stream.embedded[batch.images.rows] = batch.images.embeddings.to(stream.embedded.dtype)
+        form = self.fusion.form(batch.num_tokens)
+
+        def add(partial: Tensor, site: Site) -> Tensor:
+            return stream.add(Inbox.of(self.comm.all_reduce(partial)), site, form)
+
+        x = rms_norm(stream.embedded, self.first_norm, self.config.eps)
+        cache: Any  # A layer's cache is of its attention's kind.
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = add(layer.attention(x, batch, cache), layer.after_attention)
+            x = add(layer.feed_forward(x), layer.after_feed_forward)
+        logits = self.comm.all_gather(linear_fp32(last_rows(x, batch), self.head))
+        return logits.transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
+
+
+def last_rows(x: Tensor, batch: Batch) -> Tensor:
+    if len(x) == len(batch.seq_lens):
+        return x
+    return x[[end - 1 for end in itertools.accumulate(batch.seq_lens)]]

@@ -1,0 +1,63 @@
+"""Launching a kernel on torch's current stream, or noting it down in a dry run."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kimi_k3_vl.config import ConfigError
+from kimi_k3_vl.csrc.cache import Kernel, load
+
+_recordings: list[list[Kernel]] = []
+
+
+@functools.cache
+def switch(variable: str, default: bool) -> bool:
+    """An environment variable of 0 or 1. Read once, so that capture and replay agree."""
+    value = os.environ.get(variable, "").strip()
+    if value not in ("", "0", "1"):
+        raise ConfigError(f"{variable} is {value!r}; it must be 0 or 1")
+    return value == "1" if value else default
+
+
+def pdl() -> bool:
+    """Whether a kernel may start before its predecessor ends (see `csrc/common.cuh`)."""
+    return switch("TRTLLM_ENABLE_PDL", True)
+
+
+@functools.cache
+def arch_of(device: torch.device) -> str:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """A run-time argument only: no build depends on it, so a dry run may answer anything."""
+    if device.type == "meta":
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def run(kernel: Kernel, device: torch.device, *arguments: Any) -> None:
+    for recording in _recordings:
+        recording.append(kernel)
+    if device.type != "meta":
+        load(kernel, arch_of(device))(*arguments)
+
+
+def run_cuda(name: str, device: torch.device, *arguments: Any) -> None:
+    """CUDA C++ kernels take their shapes at run time, and the PDL switch last."""
+    run(Kernel(name), device, *arguments, pdl())
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Kernel]]:
+    """The kernels launched inside the block, in order. On the meta device none really runs."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()

@@ -1,0 +1,22 @@
+"""The decode path's MoE: front, experts and tail, with an exchange after each."""
+
+from torch import Tensor
+
+from kimi_k3_vl.layers.moe import LatentMoe
+from kimi_k3_vl.ops.experts import experts
+from kimi_k3_vl.ops.latent_norm import latent_norm
+from kimi_k3_vl.ops.route import route
+
+from .decode_comm import Exchanges
+from .decode_gemv import Project
+
+
+def latent_moe(
+    project: Project, exchanges: Exchanges, moe: LatentMoe, x: Tensor, prefetch: Tensor | None
+) -> None:
+    shared = project("moe_front", x, moe.in_proj, exchanges.moe_front.outbox, fp32=True)
+    routing = route(exchanges.moe_front.gathered(len(x)), moe.router)
+    experts(routing, moe.experts, moe.limits, exchanges.moe_latent.outbox)
+    routed = exchanges.moe_latent.to_sum(len(x))
+    tail = latent_norm(routed, moe.norm, moe.norm_start, moe.eps, shared, moe.limits)
+    project("moe_tail", tail, moe.out_proj, exchanges.feed_forward.outbox, prefetch=prefetch)
