@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -44,29 +44,23 @@ class WeightSource(Protocol):
 
 
 class Checkpoint(WeightSource):
-    """Memory-mapped safetensors shards, of which only the parts asked for are read."""
+    """Memory-mapped safetensors shards, of which only the parts asked for are read.
 
-    def __init__(self, directory: str | Path, config: ModelConfig) -> None:
+    `source` is their folder, or what a host has opened: each name's lazy slice or tensor.
+    """
+
+    def __init__(self, source: str | Path | Mapping[str, Any], config: ModelConfig) -> None:
         self._config = config
         self._verified = False
-        self._shard_of: dict[str, Any] = {}
-        for path in _shard_paths(Path(directory)):
-            try:
-                shard = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise CheckpointError(f"cannot read {path}: {error}") from None
-            names = shard.keys()
-            if repeated := [name for name in names if name in self._shard_of]:
-                raise CheckpointError(f"{repeated[0]} is in {path.name} and in an earlier shard")
-            self._shard_of.update(dict.fromkeys(names, shard))
+        self._tensors = source if isinstance(source, Mapping) else _Shards(Path(source))
 
     def names(self) -> Collection[str]:
-        return self._shard_of.keys()
+        return self._tensors.keys()
 
     def verify(self) -> None:
         if self._verified:
             return
-        unknown = {name for name in self._shard_of if not name.startswith(VISION_PREFIXES)}
+        unknown = {name for name in self._tensors if not name.startswith(VISION_PREFIXES)}
         missing = []
         for name, shape, stored in text_tensors(self._config):
             if name in unknown:
@@ -96,15 +90,41 @@ class Checkpoint(WeightSource):
         return out
 
     def _open(self, name: str, shape: Shape, stored: torch.dtype) -> Any:
-        if name not in self._shard_of:
+        if (tensor := self._tensors.get(name)) is None:
             raise CheckpointError(f"the checkpoint has no tensor {name}")
-        tensor = self._shard_of[name].get_slice(name)
-        found, wanted = (tensor.get_dtype(), tensor.get_shape()), (_DTYPE_NAMES[stored], [*shape])
+        if isinstance(tensor, Tensor):
+            found = _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), [*tensor.shape]
+        else:
+            found = tensor.get_dtype(), tensor.get_shape()
+        wanted = _DTYPE_NAMES[stored], [*shape]
         if found != wanted:
             raise CheckpointError(
                 f"{name} is {found[0]} {found[1]}, but the config needs {wanted[0]} {wanted[1]}"
             )
         return tensor
+
+
+class _Shards(Mapping[str, Any]):
+    def __init__(self, directory: Path) -> None:
+        self._shard_of: dict[str, Any] = {}
+        for path in _shard_paths(directory):
+            try:
+                shard = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise CheckpointError(f"cannot read {path}: {error}") from None
+            names = shard.keys()
+            if repeated := [name for name in names if name in self._shard_of]:
+                raise CheckpointError(f"{repeated[0]} is in {path.name} and in an earlier shard")
+            self._shard_of.update(dict.fromkeys(names, shard))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._shard_of[name].get_slice(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shard_of)
+
+    def __len__(self) -> int:
+        return len(self._shard_of)
 
 
 class SyntheticWeights(WeightSource):

@@ -9,8 +9,11 @@ from importlib import import_module
 COMMANDS = {
     "serve": "serve a checkpoint over the OpenAI HTTP API",
     "generate": "continue prompts and print the results",
+    "trtllm": "run the targets inside TensorRT-LLM, or check an installation of it",
     "explain": "say which target a deployment routes to, or why none",
     "new-target": "copy a target for another parallel layout",
+    "build": "compile the kernels that a model needs, without a GPU",
+    "bench": "time one real-size rank",
     "sync-targets": "carry edits of a target into its copies",
     "test-list": "select the tests that a machine should run",
 }

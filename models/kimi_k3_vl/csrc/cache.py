@@ -24,10 +24,12 @@ from filelock import FileLock
 SOURCES = Path(__file__).parent
 ARCHS = ("sm_90", "sm_100")
 
+_NVCC_OPTIONS = ("-std=c++17", "-O3")
+_DSL_OPTIONS = "--enable-tvm-ffi --divmod-semantics=legacy"
 _dsl_lock = threading.Lock()  # The DSL's compiler keeps global state.
 
 
-class BuildError(RuntimeError):
+class BuildError(OSError):
     """A kernel is not in the cache and could not be built."""
 
 
@@ -50,7 +52,8 @@ def cache_folder() -> Path:
 
 
 def library_path(kernel: Kernel, arch: str) -> Path:
-    key = hashlib.sha256(_source_digest(kernel.name) + repr(kernel.constants).encode())
+    recipe = repr((kernel.constants, _NVCC_OPTIONS, _DSL_OPTIONS))
+    key = hashlib.sha256(_source_digest(kernel.name) + recipe.encode())
     return cache_folder() / arch / f"{kernel.name}-{key.hexdigest()[:16]}.so"
 
 
@@ -102,7 +105,7 @@ def _build(kernel: Kernel, arch: str) -> None:
         if source := _cuda_source(kernel.name):
             number = arch.removeprefix("sm_")
             inputs = [
-                str(source), "-std=c++17", "-O3", "-lineinfo",
+                str(source), *_NVCC_OPTIONS,
                 f"-gencode=arch=compute_{number}a,code=sm_{number}a",
                 *(f"-I{folder}" for folder in libinfo.include_paths()),
             ]  # fmt: skip
@@ -138,7 +141,7 @@ def _compile_dsl(kernel: Kernel, arch: str, work: Path) -> list[str]:
             program,
             *program.arguments(),
             make_fake_stream(use_tvm_ffi_env_stream=True),
-            options=f"--gpu-arch {arch}a --enable-tvm-ffi",
+            options=f"--gpu-arch {arch}a {_DSL_OPTIONS}",
         ).export_to_c(str(work / "kernel.o"), function_name=kernel.name)
     runtime = next(Path(cutlass.__file__).parents[2].rglob("libcuda_dialect_runtime_static.a"))
     return [str(work / "kernel.o"), str(runtime)]

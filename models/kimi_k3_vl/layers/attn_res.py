@@ -10,7 +10,7 @@ from torch import Tensor
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.layers.shard import Shard
 from kimi_k3_vl.ops.attn_res import attn_res
-from kimi_k3_vl.ops.launch import switch
+from kimi_k3_vl.ops.launch import positive, switch
 from kimi_k3_vl.ops.mailbox import Inbox
 
 _TOPOLOGIES = {"per_token": "per_token", "persistent": "persistent", "split": "split", "1": "split"}
@@ -51,19 +51,14 @@ class Fusion:
 @functools.cache
 def fusion() -> Fusion:
     """From the environment, once, so that capture and replay agree."""
-    ceiling = os.environ.get("KIMI_K3_FUSED_ATTN_RES_MAX_TOKENS", "").strip()
     topology = os.environ.get("KIMI_K3_ATTN_RES_TOPOLOGY", "").strip().lower()
-    if ceiling and not (ceiling.isdecimal() and int(ceiling)):
-        raise ConfigError(
-            f"KIMI_K3_FUSED_ATTN_RES_MAX_TOKENS is {ceiling!r}; it must be an integer of at least 1"
-        )
     if topology and topology not in _TOPOLOGIES:
         raise ConfigError(
             f"KIMI_K3_ATTN_RES_TOPOLOGY is {topology!r}; it must be per_token, persistent or split"
         )
     return Fusion(
         switch("KIMI_K3_FUSED_ATTN_RES", True),
-        int(ceiling or Fusion.max_tokens),
+        positive("KIMI_K3_FUSED_ATTN_RES_MAX_TOKENS", Fusion.max_tokens),
         _TOPOLOGIES[topology or Fusion.topology],
     )
 

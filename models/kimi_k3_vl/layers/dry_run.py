@@ -11,29 +11,11 @@ from kimi_k3_vl.batch import Batch, KdaCache, MlaCache
 from kimi_k3_vl.checkpoint import SyntheticWeights
 from kimi_k3_vl.csrc import cache
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.loopback import Loopback
 from kimi_k3_vl.ops.launch import recording
 
 _META = torch.device("meta")
 _TOKEN_COUNTS = (1, 9, 64)  # Each kernel is chosen either up to 8 tokens or above.
-
-
-@dataclasses.dataclass
-class _NoPeers:
-    size: int
-    peer_memory: bool
-    rank: int = 0
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return x
-
-    def all_gather(self, x: Tensor) -> Tensor:
-        return x.new_empty(self.size, *x.shape)
-
-    def connect(self, inbox: Tensor) -> list[Tensor]:
-        return list(inbox.unbind(1))
-
-    def hand_over(self) -> None:
-        pass
 
 
 def kernels_of(model_class: Any, deployment: Deployment, peer_memory: bool) -> set[cache.Kernel]:
@@ -48,7 +30,7 @@ def kernels_of(model_class: Any, deployment: Deployment, peer_memory: bool) -> s
     for rank in range(0, size, moe_ep) if uneven else [0]:
         model = model_class(
             dataclasses.replace(deployment, config=config), SyntheticWeights(config),
-            _NoPeers(size, peer_memory, rank), _META,
+            Loopback(size, peer_memory, rank), _META,
         )  # fmt: skip
         caches = [_cache(model.embedding, is_kda, config, size) for is_kda in config.is_kda]
         with recording() as launched:

@@ -19,7 +19,7 @@ class AttnRes(Op):
     """
 
     MUTATES = ("updated",)
-    note = "Reads `snapshots` before its predecessor ends, so that launch must not write them."
+    note = "With a polled inbox, it reads `snapshots` and `prefix` before its predecessor ends."
     CELLS = (
         Cell("the real step's last block", tokens=1, hidden=7168, ranks=16, snapshots=8),
         Cell("a new block", tokens=8, hidden=7168, ranks=16, snapshots=1, prefix=False),
@@ -37,7 +37,7 @@ class AttnRes(Op):
         out = snapshots.new_empty(snapshots.shape[1:])
         blocks = multiprocessors(out.device) if persistent else 0
         run_cuda(
-            "attn_res", out.device, inbox.parts, inbox.polled, prefix, snapshots, query, norm, eps,
+            "attn_res", out.device, inbox.parts, inbox.patience_ms, prefix, snapshots, query, norm, eps,
             updated, out, blocks,
         )  # fmt: skip
         return out

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kimi_k3_vl.csrc.cache import Kernel
+from kimi_k3_vl.ops.launch import recording
 from kimi_k3_vl.ops.mailbox import Inbox
-from kimi_k3_vl.ops.op import Cell, Draw, Op, interposed
+from kimi_k3_vl.ops.op import Cell, Draw, Op, all_ops, interposed
 
 
 def references() -> AbstractContextManager[None]:
@@ -47,6 +49,15 @@ def checked_call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def cell_arguments(op: Op, cell: Cell, device: torch.device, seed: int = 0) -> dict[str, Any]:
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
     return op.example(Draw(device, generator), **cell.spec)
+
+
+def cell_kernels() -> set[Kernel]:
+    """What the cells of all ops launch."""
+    with recording() as launched:
+        for op in all_ops():
+            for cell in op.CELLS:
+                op(**cell_arguments(op, cell, torch.device("meta")))
+    return set(launched)
 
 
 def _copy(value: Any) -> Any:

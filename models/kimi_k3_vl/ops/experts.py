@@ -52,7 +52,7 @@ class RoutedExperts(Op):
         each = hidden.new_empty(tokens, top_k, latent)
         run(down, device, hidden, *plan, weights.down, each.flatten(0, 1), None, blocks)
         run_cuda(
-            "push", device, each, False, routing.ids, routing.local.start, len(routing.local),
+            "push", device, each, 0, routing.ids, routing.local.start, len(routing.local),
             outbox.rows[0], outbox.offsets, outbox.scatter,
         )  # fmt: skip
 

@@ -22,7 +22,7 @@ class Gather(Op):
     def launch(self, inbox: Inbox) -> Tensor:
         tokens, ranks, width = inbox.parts.shape
         out = inbox.parts.new_empty(tokens, ranks * width)
-        run_cuda("gather", out.device, inbox.parts, inbox.polled, out)
+        run_cuda("gather", out.device, inbox.parts, inbox.patience_ms, out)
         return out
 
     def reference(self, inbox: Inbox) -> Tensor:

@@ -1,5 +1,6 @@
 """A bf16 matrix times a few tokens, with an optional push to the other ranks."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,8 @@ class Gemv(Op):
         heads, rows, k = weight.shape
         pushed = outbox.width if outbox else 0
         tiles, height = tiling.split(heads * rows, whole_tiles=bool(pushed) or heads > 1)
+        if heads > 1:  # A block must not straddle two heads.
+            tiles = math.gcd(rows // height, 1 << (tiles - 1).bit_length())
         out = x.new_empty(len(x), heads * rows - pushed, dtype=torch.float32 if fp32 else x.dtype)
         kernel = Kernel.of(
             "gemv", heads=heads, rows=rows, k=k, tiles=tiles, height=height,

@@ -31,7 +31,7 @@ class LatentNorm(Op):
     ) -> Tensor:  # fmt: skip
         out = norm.new_empty(len(shared), len(norm) + shared.shape[1] // 2)
         run_cuda(
-            "latent_norm", out.device, inbox.parts, inbox.polled, norm, start, eps, shared, *limits,
+            "latent_norm", out.device, inbox.parts, inbox.patience_ms, norm, start, eps, shared, *limits,
             out,
         )  # fmt: skip
         return out

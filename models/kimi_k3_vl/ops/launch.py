@@ -23,6 +23,19 @@ def switch(variable: str, default: bool) -> bool:
     return value == "1" if value else default
 
 
+@functools.cache
+def positive(variable: str, default: int) -> int:
+    """An environment variable that holds a count, read once."""
+    value = os.environ.get(variable, "").strip()
+    if value and not (value.isdecimal() and 0 < int(value) < 2**31):
+        raise ConfigError(f"{variable} is {value!r}; it must be an integer from 1 to {2**31 - 1}")
+    return int(value or default)
+
+
+def peer_timeout_ms() -> int:
+    return positive("KIMI_K3_PEER_TIMEOUT_MS", 20_000)
+
+
 def pdl() -> bool:
     """Whether a kernel may start before its predecessor ends (see `csrc/common.cuh`)."""
     return switch("TRTLLM_ENABLE_PDL", True)

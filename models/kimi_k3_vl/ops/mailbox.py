@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kimi_k3_vl.ops.launch import peer_timeout_ms
+
 EMPTY = -(2**31)  # the word 0x80000000: a float32 -0.0, or the bfloat16 pair (0.0, -0.0)
 
 
@@ -39,6 +41,11 @@ class Inbox:
     @property
     def device(self) -> torch.device:
         return self.parts.device
+
+    @property
+    def patience_ms(self) -> int:
+        """How long a kernel waits for a peer before it fails; 0 if it does not poll."""
+        return peer_timeout_ms() if self.polled else 0
 
     def take(self) -> Tensor:
         if not self.polled:

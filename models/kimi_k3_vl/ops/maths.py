@@ -22,6 +22,6 @@ def situ_of(gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
 
 def linear_fp32(x: Tensor, weight: Tensor) -> Tensor:
     """A product whose fp32 sums are not rounded."""
-    if x.is_cuda:
+    if x.is_cuda and x.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return x.float() @ weight.float().T

@@ -42,7 +42,7 @@ class MlaAppend(Op):
     ) -> Tensor:  # fmt: skip
         q_a = q_norm.new_empty(len(kv_lens), len(q_norm))
         run_cuda(
-            "mla_append", q_a.device, inbox.parts, inbox.polled, q_norm, kv_norm, LATENT_EPS,
+            "mla_append", q_a.device, inbox.parts, inbox.patience_ms, q_norm, kv_norm, LATENT_EPS,
             cache.pages, cache.page_offset, page_table, kv_lens, q_a,
         )  # fmt: skip
         return q_a

@@ -84,6 +84,8 @@ class Op:
         if not want.is_floating_point():
             agree = torch.equal(got, want)
         else:
+            differing = (got != want).any(-1)  # Most of a cache's rows are untouched.
+            got, want = got[differing], want[differing]
             same = (got == want) | (got.isnan() & want.isnan())
             error = (got.float() - want.float()).masked_fill(same, 0)
             want = want.float().nan_to_num(0, 0, 0)
@@ -94,8 +96,7 @@ class Op:
         if not agree:
             error = (got.double() - want.double()).norm() / want.double().norm()
             raise AssertionError(
-                f"{self.name} differs from its reference on a tensor of shape "
-                f"{list(want.shape)}: relative error {error:.3g}"
+                f"{self.name} differs from its reference by {error:.3g} in rows {list(want.shape)}"
             )
 
 

@@ -23,7 +23,7 @@ class Push(Op):
 
     def launch(self, inbox: Inbox, outbox: Outbox) -> None:
         run_cuda(
-            "push", inbox.device, inbox.parts, inbox.polled, None, 0, 0, outbox.rows[0],
+            "push", inbox.device, inbox.parts, inbox.patience_ms, None, 0, 0, outbox.rows[0],
             outbox.offsets, outbox.scatter,
         )  # fmt: skip
 

@@ -72,7 +72,7 @@ class Route(Op):
     def launch(self, inbox: Inbox, router: Router) -> Routing:
         out = Routing.empty(len(inbox.parts), router)
         run_cuda(
-            "route", inbox.device, inbox.parts, inbox.polled, router.bias, router.scale,
+            "route", inbox.device, inbox.parts, inbox.patience_ms, router.bias, router.scale,
             router.local.start, len(router.local), router.arrivals, out.latent, out.ids,
             out.weights, out.group_experts, out.group_pairs,
         )  # fmt: skip

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch import Tensor
 
+from kimi_k3_vl import peer_memory
 from kimi_k3_vl.comm import Communicator
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.ranks import sum_in_rank_order
@@ -101,8 +102,6 @@ class MpiRanks:
         if self._nccl:
             self._comm = _NcclCommunicator(world, self.device)
         if options.allreduce_strategy != "nccl":
-            from kimi_k3_vl.runner import peer_memory
-
             self._comm.peer_memory = peer_memory.available(self.device, world.allgather)
 
     def run(self, work: Callable[[Communicator], T]) -> list[T]:
@@ -138,8 +137,6 @@ class _HostCommunicator:
         return self._world.allgather_tensor(x).to(x.device)
 
     def connect(self, inbox: Tensor) -> list[Tensor]:
-        from kimi_k3_vl.runner import peer_memory
-
         return peer_memory.connect(inbox, self.rank, self._world.allgather)
 
     def hand_over(self) -> None:

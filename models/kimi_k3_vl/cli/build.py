@@ -1,0 +1,57 @@
+"""`kimi-k3 build`: compile kernels into the cache. Needs nvcc, but no GPU."""
+
+import argparse
+
+import torch
+
+from kimi_k3_vl import limits, machine, routing
+from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.csrc import cache
+from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.layers.dry_run import kernels_of
+from kimi_k3_vl.ops.check import cell_kernels
+from kimi_k3_vl.options import Options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="DIR", help="a folder with config.json")
+    parser.add_argument(
+        "--config", metavar="YAML", help="build for these options only (default: every target)"
+    )
+    parser.add_argument("--cells", action="store_true", help="build for every op's certified cells")
+    parser.add_argument("--sm", metavar="MAJOR.MINOR", help="9.0 or 10.0 (default: this machine's)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (args.model or args.cells):
+        raise ConfigError("say what to build: --model DIR, --cells, or both")
+    arch = machine.local_arch() if args.sm is None else machine.parse_arch(args.sm)
+    if arch not in cache.ARCHS:
+        raise ConfigError(f"there are no kernels for {arch}: pass --sm 9.0 or --sm 10.0")
+    with torch.no_grad():
+        kernels = cell_kernels() if args.cells else set()
+        for model_class, deployment in _models(args, arch) if args.model else ():
+            for peer_memory in (True, False):
+                kernels |= kernels_of(model_class, deployment, peer_memory)
+    built = cache.build(kernels, arch)
+    print(f"{len(kernels)} kernels in {cache.cache_folder() / arch}; {built} were built now")
+    return 0
+
+
+def _models(args: argparse.Namespace, arch: str) -> list[tuple[type, Deployment]]:
+    config = ModelConfig.load(args.model)
+    if args.config:
+        deployment = Options.load(args.config, {}, []).deployment(config, arch)
+        limits.check(deployment)
+        return [(routing.resolve(deployment, "auto"), deployment)]
+    deployments = [
+        Deployment(config, routing.target_mapping(name), arch) for name in routing.TARGETS
+    ]
+    decisions = [routing.route(deployment) for deployment in deployments]
+    if not any(decision.target for decision in decisions):
+        raise ConfigError(decisions[0].refusal())
+    return [
+        (routing.target_class(decision.target), deployment)
+        for decision, deployment in zip(decisions, deployments, strict=True)
+        if decision.target
+    ]

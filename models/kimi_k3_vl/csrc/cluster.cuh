@@ -1,0 +1,143 @@
+// Passing values between the blocks of a cluster, and sums over a row that a cluster shares.
+#pragma once
+
+#include "common.cuh"
+
+__device__ inline uint32_t shared_address(const void* place) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(place));
+}
+
+// An mbarrier that completes a phase when the bytes that one thread announced have landed. A
+// store to another block rings it without the fence that a cluster barrier would cost.
+struct Doorbell {
+  uint64_t state;
+
+  __device__ void init() {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ void wait(int phase) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "  @!done bra again; }" ::"r"(shared_address(this)),
+        "r"(phase & 1)
+        : "memory");
+  }
+
+  // Stores into `block`'s copy of `place`, and rings its copy of this doorbell.
+  __device__ void send(int block, float* place, float x) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
+                     in_block(place, block)),
+                 "f"(x), "r"(in_block(this, block))
+                 : "memory");
+  }
+
+  __device__ void send(int block, float4* place, float4 v) {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+        ::"r"(in_block(place, block)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w),
+        "r"(in_block(this, block))
+        : "memory");
+  }
+
+  __device__ void copy_in(void* place, const void* source, int bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+        ::"r"(shared_address(place)), "l"(source), "r"(bytes), "r"(shared_address(this))
+        : "memory");
+  }
+
+ private:
+  __device__ static uint32_t in_block(const void* place, int block) {
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(place)), "r"(block));
+    return address;
+  }
+};
+
+// No block may send before every block's doorbells exist. Blocks along x are one cluster.
+template <int kCount>
+__device__ inline void open_doorbells(Doorbell (&bells)[kCount]) {
+  if (threadIdx.x == 0) {
+    for (Doorbell& bell : bells) bell.init();
+  }
+  __syncthreads();
+  if (__clusterSizeInBlocks() > 1) {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  }
+}
+
+// A row of bf16 with one 16-byte vector a thread, over one cluster. Rows lie along the grid's y.
+class RowTeam {
+ public:
+  static constexpr int kMaxCluster = 8, kMaxWidth = 16384, kMaxQuads = 4;
+
+  // The fewest threads a block with which `blocks` blocks cover `width`, or else 1,024.
+  static Grid grid(int width, int rows, int blocks = kMaxCluster) {
+    REQUIRE(width % 8 == 0 && width <= kMaxWidth) << "a row of " << width << " is not supported";
+    const int warps = ceil_div(width, 8 * 32), each = std::min(32, ceil_div(warps, blocks));
+    const int cluster = ceil_div(warps, each);
+    const int bytes = 2 * kMaxQuads * cluster * each * sizeof(float4);
+    return {dim3(cluster, std::min(rows, 65535)), 32 * each, cluster, bytes};
+  }
+
+  const int column = 8 * (blockIdx.x * blockDim.x + threadIdx.x);
+
+  __device__ RowTeam() {
+    __shared__ Doorbell bells[2];
+    open_doorbells(bells);
+    bells_ = bells;
+  }
+
+  // Every thread gets the team's sums, with the same bits. Rounds alternate between two buffers:
+  // a warp sends round n + 2 only after all warps have sent n + 1, and so have read n.
+  template <int kQuads>
+  __device__ void sum(float4 (&values)[kQuads]) {
+    static_assert(kQuads <= kMaxQuads);
+    extern __shared__ float4 buffers[];
+    const int lane = threadIdx.x % 32, warps = gridDim.x * blockDim.x / 32, warp = column / 256;
+    float4* slots = buffers + round_ % 2 * kMaxQuads * warps;
+    Doorbell& bell = bells_[round_ % 2];
+    for (int i = 0; i < kQuads; ++i) {
+      const float4 partial = over_lanes(values[i]);
+      if (gridDim.x == 1) {
+        if (lane == 0) slots[i * warps + warp] = partial;
+      } else if (lane < gridDim.x) {
+        bell.send(lane, &slots[i * warps + warp], partial);
+      }
+    }
+    if (gridDim.x == 1) {
+      __syncthreads();
+    } else {
+      if (threadIdx.x == 0) bell.expect(kQuads * warps * sizeof(float4));
+      bell.wait(round_ / 2);
+    }
+    for (int i = 0; i < kQuads; ++i) {
+      const float4 a = lane < warps ? slots[i * warps + lane] : float4{};
+      const float4 b = lane + 32 < warps ? slots[i * warps + lane + 32] : float4{};
+      values[i] = over_lanes({a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w});
+    }
+    ++round_;
+  }
+
+  __device__ float sum(float x) {
+    float4 values[1] = {{x}};
+    sum(values);
+    return values[0].x;
+  }
+
+ private:
+  __device__ static float4 over_lanes(float4 v) {
+    return {lane_sum(v.x), lane_sum(v.y), lane_sum(v.z), lane_sum(v.w)};
+  }
+
+  Doorbell* bells_;
+  int round_ = 0;
+};

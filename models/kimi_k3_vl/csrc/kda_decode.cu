@@ -1,0 +1,145 @@
+// A cluster of four blocks takes one head of one request. Each block holds 32 value rows of the
+// state in registers, loaded before the projection is ready, and prepares 32 channels of q, k and
+// the decay for all four.
+#include "cluster.cuh"
+
+constexpr int kDim = 128, kTaps = 4, kCluster = 4, kThreads = 128, kRows = kDim / kCluster;
+
+struct Arguments {
+  View<bf16, 2> projected, f_b, out;
+  View<float, 2> conv;
+  View<float, 1> decay_rate, dt_bias, norm;
+  View<bf16, 3> windows;
+  View<float, 4> state;
+  View<int, 1> slots;
+  float decay_bound, eps;
+};
+
+__device__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+
+__global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments a) {
+  __shared__ Doorbell bells[2];
+  __shared__ alignas(16) float keyed[3][kDim];  // q, k, decay
+  __shared__ alignas(16) float values[kRows], outputs[kDim];
+  release_successor();
+  const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
+  const int head = blockIdx.y, request = blockIdx.z, width = a.f_b.size[0];
+  const int base = blockIdx.x * kRows, first = head * kDim + base, slot = *a.slots.at(request);
+
+  // For the recurrence, 8 lanes share a row and each thread has two rows.
+  const int row = thread / 8, key = thread % 8;
+  float4 state[2][4];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float* place = a.state.at(slot, head, base + row + i / 4 * 16, 4 * key + i % 4 * 32);
+    state[i / 4][i % 4] = as_floats(load16(place));
+  }
+  // For the decay, 4 lanes share a row of f_b.
+  const int decay_row = thread / 4, part = thread % 4;
+  uint4 f_b[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) f_b[i] = load16(a.f_b.at(first + decay_row, 8 * part + 32 * i));
+  const float dt_bias = *a.dt_bias.at(first + decay_row), rate = *a.decay_rate.at(head);
+  // Warps 0 to 2 convolve q, k and v, and warp 3 takes the output gate, which follows them.
+  const int channel = warp * width + first + lane;
+  bf16* window = a.windows.at(slot, channel);
+  const float norm = *a.norm.at(base + lane);
+  float4 taps{};
+  bf16 history[kTaps - 1] = {};
+  if (warp < 3) {
+    taps = as_floats(load16(a.conv.at(channel)));
+    for (int i = 0; i < kTaps - 1; ++i) history[i] = window[i];
+  }
+  open_doorbells(bells);
+  if (thread == 0) {
+    bells[0].expect(sizeof(keyed));
+    bells[1].expect(sizeof(outputs));
+  }
+  await_predecessor();
+
+  const bf16* projected = a.projected.at(request);
+  const bf16 input = projected[channel], raw_beta = projected[4 * width + kDim + head];
+  uint4 f_a[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) f_a[i] = load16(projected + 4 * width + 8 * part + 32 * i);
+  if (warp < 3) {
+    const float mixed = dot(taps, {history[0], history[1], history[2], input});
+    const float activated = round_bf16(mixed * sigmoid(mixed));
+    if (warp == 2) values[lane] = activated;
+    for (int block = 0; block < (warp < 2 ? kCluster : 0); ++block) {
+      bells[0].send(block, &keyed[warp][base + lane], activated);
+    }
+    window[0] = history[1], window[1] = history[2], window[2] = input;
+  }
+  float f = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) f += Eight(f_b[i]).dot(f_a[i]);
+  const float log_decay = a.decay_bound * sigmoid(rate * (round_bf16(lane_sum<4>(f)) + dt_bias));
+  bells[0].send(part, &keyed[2][base + decay_row], __expf(log_decay));
+  __syncthreads();
+  bells[0].wait(0);
+
+  // With S already decayed: S' = S + u·kᵀ, so S'q = Sq + u·(k·q). q and k are normalised last.
+  float4 k[4];
+  float qq = 0, kk = 0, kq = 0, sk[2] = {}, sq[2] = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    auto read = [&](int which) { return reinterpret_cast<float4*>(keyed[which])[key + 8 * i]; };
+    const float4 q = read(0), decay = read(2);
+    k[i] = read(1);
+    qq += dot(q, q), kk += dot(k[i], k[i]), kq += dot(k[i], q);
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      float4& s = state[j][i];
+      s = {s.x * decay.x, s.y * decay.y, s.z * decay.z, s.w * decay.w};
+      sk[j] += dot(s, k[i]), sq[j] += dot(s, q);
+    }
+  }
+  const float k_scale = rsqrtf(lane_sum<8>(kk) + 1e-6f), beta = sigmoid(raw_beta);
+  const float q_scale = rsqrtf(lane_sum<8>(qq) + 1e-6f) * rsqrtf(kDim);
+  kq = lane_sum<8>(kq);
+  float u[2];
+#pragma unroll
+  for (int j = 0; j < 2; ++j) {
+    u[j] = beta * (values[row + 16 * j] - lane_sum<8>(sk[j]) * k_scale) * k_scale;
+    const float o = round_bf16((lane_sum<8>(sq[j]) + u[j] * kq) * q_scale);
+    if (key < kCluster) bells[1].send(key, &outputs[base + row + 16 * j], o);
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float4 s = state[i / 4][i % 4], along = k[i % 4];
+    const float step = u[i / 4];
+    float* place = a.state.at(slot, head, base + row + i / 4 * 16, 4 * key + i % 4 * 32);
+    *reinterpret_cast<float4*>(place) = {s.x + step * along.x, s.y + step * along.y,
+                                         s.z + step * along.z, s.w + step * along.w};
+  }
+
+  if (warp < 3) return;
+  bells[1].wait(0);
+  const float4 o = reinterpret_cast<float4*>(outputs)[lane];
+  const float factor = rsqrtf(lane_sum(dot(o, o)) / kDim + a.eps);
+  *a.out.at(request, first + lane) = outputs[base + lane] * factor * norm * sigmoid(input);
+}
+
+void kda_decode(TensorView projected, TensorView conv, TensorView f_b, TensorView decay_rate,
+                TensorView dt_bias, TensorView norm, double decay_bound, double eps,
+                TensorView windows, TensorView state, TensorView slots, TensorView out, bool pdl) {
+  const int requests = out.size(0), heads = decay_rate.size(0), width = heads * kDim;
+  const Arguments a{view<bf16>(projected, "projected", {requests, -1}),
+                    view<bf16>(f_b, "f_b", {width, kDim}),
+                    view<bf16>(out, "out", {requests, width}),
+                    view<float>(conv, "conv", {3 * width, kTaps}),
+                    view<float>(decay_rate, "decay_rate", {heads}, 4),
+                    view<float>(dt_bias, "dt_bias", {width}),
+                    view<float>(norm, "norm", {kDim}),
+                    view<bf16>(windows, "the conv pool", {-1, 3 * width, kTaps - 1}, 2),
+                    view<float>(state, "the state pool", {-1, heads, kDim, kDim}),
+                    view<int>(slots, "slots", {requests}, 4),
+                    float(decay_bound),
+                    float(eps)};
+  REQUIRE(a.projected.size[1] >= 4 * width + kDim + heads) << "projected is too narrow";
+  const Grid grid{dim3(kCluster, heads, requests), kThreads, kCluster};
+  launch(kda_decode_kernel, grid, out.device(), pdl, a);
+}
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(kda_decode, kda_decode);

@@ -1,0 +1,140 @@
+// One-shot exchanges through peer memory.
+//
+// A producer stores its rows into every peer's inbox. A consumer spins on its own inbox until no
+// word is the empty marker, and then writes the marker back. Data that equals the marker is a
+// negative zero, and is sent as zero. No launch both pushes and waits for the same exchange.
+//
+// Why this is correct across GPUs, which no test on one GPU can show:
+//
+// 1. Every word is its own flag. Both sides use relaxed system-scope accesses, so a word is read
+//    whole, and nothing else that the producer wrote is relied on. That needs no fence.
+// 2. A consumer's marker must not overwrite the next use's data. Each buffer's uses are separated
+//    by another exchange, in which this rank pushes from a later kernel, after awaiting the end of
+//    the consumer. A peer pushes here again only after it has read that push. The markers are
+//    stores to this GPU's own memory, so a kernel's end has put them in this GPU's L2, which is
+//    where a peer's later stores to that memory land too. This step rests on that property of the
+//    hardware: PTX's model promises only device scope at `griddepcontrol.wait`.
+// 3. Every rank adds the parts in rank order, so all get the same bits.
+#pragma once
+
+#include <cassert>
+
+#include "common.cuh"
+
+constexpr uint32_t kEmpty = 0x80000000;
+
+__device__ inline void store_relaxed(uint4* place, uint4 v) {
+  asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(place), "r"(v.x),
+               "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+// A bf16 or float32 tensor, counted in 16-byte vectors.
+template <int kAxes>
+View<uint4, kAxes> vectors_of(TensorView tensor, const char* name, const int (&shape)[kAxes]) {
+  auto convert = [&](auto typed) {
+    constexpr int kPerVector = 16 / sizeof(*typed.data);
+    REQUIRE(typed.size[kAxes - 1] % kPerVector == 0) << name << " must be whole 16-byte vectors";
+    View<uint4, kAxes> result{reinterpret_cast<uint4*>(typed.data)};
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const bool last = axis == kAxes - 1;
+      result.size[axis] = last ? typed.size[axis] / kPerVector : typed.size[axis];
+      result.stride[axis] = last ? 1 : typed.stride[axis] / kPerVector;
+    }
+    return result;
+  };
+  if (tensor.dtype() == dtype_of<float>()) return convert(view<float>(tensor, name, shape));
+  return convert(view<bf16>(tensor, name, shape));
+}
+
+struct Inbox {
+  View<uint4, 3> parts;  // [tokens, ranks, vectors]
+  int patience_ms;       // 0 if the predecessor wrote all of it
+
+  template <class T>
+  static Inbox of(TensorView tensor, int patience_ms, int tokens = -1, int width = -1) {
+    view<T>(tensor, "inbox", {tokens, -1, width});
+    return {vectors_of(tensor, "inbox", {-1, -1, -1}), patience_ms};
+  }
+
+  __host__ __device__ int tokens() const { return parts.size[0]; }
+  __host__ __device__ int ranks() const { return parts.size[1]; }
+  __host__ __device__ int vectors() const { return parts.size[2]; }
+
+  // A consumer's first step. One that polls need not await its predecessor until it writes.
+  __device__ void open() const {
+    if (!patience_ms) await_predecessor();
+    release_successor();
+  }
+
+  __device__ uint4 read(int token, int rank, int vector) const {
+    const uint4* place = parts.at(token, rank, vector);
+    uint4 v = load(place);
+    for (Deadline deadline{patience_ms}; pending(v); deadline.check()) v = load(place);
+    return v;
+  }
+
+  __device__ uint4 take(int token, int rank, int vector) const {
+    const uint4 v = read(token, rank, vector);
+    if (patience_ms) store_relaxed(parts.at(token, rank, vector), {kEmpty, kEmpty, kEmpty, kEmpty});
+    return v;
+  }
+
+  // The bf16 sum over ranks, with `kBatch` loads in flight. `empty` must follow.
+  template <int kBatch = 16>
+  __device__ Eight sum(int token, int vector) const {
+    if (ranks() == 1) return read(token, 0, vector);
+    if (patience_ms) read(token, 0, vector);  // Spinning on every part would crowd the producer.
+    Eight total;
+    for (int first = 0; first < ranks(); first += kBatch) {
+      uint4 batch[kBatch];
+      for (Deadline deadline{patience_ms};; deadline.check()) {
+        bool waiting = false;
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          batch[i] = first + i < ranks() ? load(parts.at(token, first + i, vector)) : uint4{};
+        }
+#pragma unroll
+        for (const uint4& v : batch) waiting |= pending(v);
+        if (!waiting) break;
+      }
+#pragma unroll
+      for (const uint4& v : batch) total.add(v);
+    }
+    return total.packed();
+  }
+
+  __device__ void empty(int token, int vector) const {
+    for (int rank = 0; rank < (patience_ms ? ranks() : 0); ++rank) {
+      store_relaxed(parts.at(token, rank, vector), {kEmpty, kEmpty, kEmpty, kEmpty});
+    }
+  }
+
+ private:
+  struct Deadline {
+    int patience_ms, spins = 0;
+    uint64_t start = 0;
+
+    __device__ void check() {
+      if (++spins % 1024) return;
+      uint64_t now;
+      asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+      if (!start) start = now;
+      const bool every_rank_pushed_in_time = now - start < patience_ms * uint64_t{1000000};
+      assert(every_rank_pushed_in_time);
+    }
+  };
+
+  __device__ static uint4 load(const uint4* place) {
+    uint4 v;
+    asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(place)
+                 : "memory");
+    return v;
+  }
+
+  __device__ bool pending(uint4 v) const {
+    return (patience_ms != 0) & ((v.x == kEmpty) | (v.y == kEmpty) | (v.z == kEmpty) | (v.w == kEmpty));
+  }
+};

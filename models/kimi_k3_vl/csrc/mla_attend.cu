@@ -1,0 +1,188 @@
+// Flash decoding over a run of pages, for up to 8 heads. Heads are the 8 columns of each mma, and
+// the cache is its other operand both times: a warp scores 16 of a page's tokens, then sums 128 of
+// its latent columns. `mla_output` merges the runs.
+#include "cluster.cuh"
+#include "paging.cuh"
+
+constexpr int kThreads = 128, kHeads = 8, kStages = 2;
+constexpr int kPitch = kCacheRow + 8;  // keeps ldmatrix free of bank conflicts
+
+struct Arguments {
+  Paging paging;
+  View<bf16, 3> absorbed, shared_query;
+  View<float, 4> sums;         // [requests, heads, splits, 512], each a softmax of its own
+  View<float, 3> log_weights;  // base 2
+  float scale;                 // includes log2(e)
+};
+
+struct Shared {
+  bf16 pages[kStages][kPageTokens][kPitch], query[kHeads][kPitch];
+  float scores[kHeads][kPageTokens + 8];
+  Doorbell bells[kStages];
+};
+
+template <bool kTransposed = false>
+__device__ uint4 load_matrices(const bf16* row) {
+  uint4 v;
+  if (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
+  }
+  return v;
+}
+
+__device__ void mma(float4& c, uint4 a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// A value that lane row g holds for head g -> those of the two heads in this lane's mma columns.
+__device__ float2 for_columns(float x) {
+  const int lane = threadIdx.x % 4 * 8;
+  return {__shfl_sync(kWholeWarp, x, lane), __shfl_sync(kWholeWarp, x, lane + 4)};
+}
+
+__global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a) {
+  extern __shared__ uint4 storage[];
+  Shared& shared = *reinterpret_cast<Shared*>(storage);
+  release_successor();
+  const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, g = lane / 4, t = lane % 4;
+  const int split = blockIdx.x, request = blockIdx.y, first_head = blockIdx.z * kHeads;
+  const int heads = min(kHeads, a.absorbed.size[1] - first_head), length = *a.paging.lengths.at(request);
+  const Splitting splitting(length, gridDim.x);
+  const int first_page = split * splitting.pages_each;
+  const int pages = min(splitting.pages_each, splitting.pages - first_page);
+  if (pages <= 0) return;
+  open_doorbells(shared.bells);
+
+  // A thread copies one row of each page. Rows past the end may hold NaN, so they are zeroed.
+  auto position_in = [&](int page) { return (first_page + page) * kPageTokens + thread; };
+  auto source_of = [&](int page) -> const bf16* {
+    const bool wanted = thread < kPageTokens && page < pages && position_in(page) < length;
+    return wanted ? a.paging.row(request, position_in(page)) : nullptr;
+  };
+  auto copy = [&](int page, const bf16* source) {
+    shared.bells[page % kStages].copy_in(shared.pages[page % kStages][thread], source, 2 * kCacheRow);
+  };
+  auto fetch = [&](int page, const bf16* source, bool hold_newest) {
+    if (page >= pages) return;
+    const int rows = min(kPageTokens, length - (first_page + page) * kPageTokens);
+    if (thread == 0) shared.bells[page % kStages].expect(rows * 2 * kCacheRow);
+    if (source && !(hold_newest && position_in(page) == length - 1)) copy(page, source);
+    uint4* rest = reinterpret_cast<uint4*>(shared.pages[page % kStages][0] + rows * kPitch);
+    for (int i = thread; i < (kPageTokens - rows) * kPitch / 8; i += kThreads) rest[i] = {};
+  };
+  const bf16* sources[kStages] = {source_of(0), source_of(1)};
+  for (int page = 0; page < kStages; ++page) fetch(page, sources[page], true);
+  await_predecessor();
+  for (int page = 0; page < kStages; ++page) {  // This step wrote the newest row.
+    if (sources[page] && position_in(page) == length - 1) copy(page, sources[page]);
+  }
+
+  uint4 query[kCacheRow / 32];
+  const int head = thread / 16;
+#pragma unroll
+  for (int i = 0; i < 5; ++i) {
+    const int column = 8 * (thread % 16) + 128 * i;
+    const bf16* source = i < 4 ? a.absorbed.at(request, first_head + head, column)
+                               : a.shared_query.at(request, first_head + head, column - kLatent);
+    query[i] = head < heads && column < kCacheRow ? load16(source) : uint4{};
+  }
+#pragma unroll
+  for (int i = 0; i < 5; ++i) {
+    const int column = 8 * (thread % 16) + 128 * i;
+    if (column < kCacheRow) store16(&shared.query[head][column], query[i]);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kCacheRow / 32; ++i) query[i] = load_matrices(&shared.query[lane % 8][32 * i + lane / 8 * 8]);
+
+  float4 sums[8] = {};
+  float best = -INFINITY, weight = 0;
+  for (int page = 0; page < pages; ++page) {
+    const bf16* upcoming = source_of(page + kStages);
+    const auto& rows = shared.pages[page % kStages];
+    shared.bells[page % kStages].wait(page / kStages);
+
+    float4 chains[4] = {};
+#pragma unroll
+    for (int i = 0; i < kCacheRow / 32; ++i) {
+      const bf16* row = &rows[16 * warp + lane % 16][32 * i + lane / 16 * 8];
+      mma(chains[i % 2 * 2], load_matrices(row), query[i].x, query[i].y);
+      mma(chains[i % 2 * 2 + 1], load_matrices(row + 16), query[i].z, query[i].w);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float score = 0;
+      for (const float4& c : chains) score += i == 0 ? c.x : i == 1 ? c.y : i == 2 ? c.z : c.w;
+      const int token = 16 * warp + g + i / 2 * 8;
+      const bool exists = (first_page + page) * kPageTokens + token < length;
+      shared.scores[2 * t + i % 2][token] = exists ? score * a.scale : -INFINITY;
+    }
+    __syncthreads();
+
+    float2 scores[8];
+    float new_best = best;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      scores[i] = *reinterpret_cast<float2*>(&shared.scores[g][8 * i + 2 * t]);
+      new_best = fmaxf(new_best, fmaxf(scores[i].x, scores[i].y));
+    }
+    for (int step : {1, 2}) new_best = fmaxf(new_best, __shfl_xor_sync(kWholeWarp, new_best, step));
+    const float fade = exp2f(best - new_best);
+    best = new_best;
+    weight *= fade;
+    uint32_t p[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float low = exp2f(scores[i].x - best), high = exp2f(scores[i].y - best);
+      weight += low + high;
+      p[i] = pack_bf16(low, high);
+    }
+    const float2 fades = for_columns(fade);
+#pragma unroll
+    for (float4& s : sums) s = {s.x * fades.x, s.y * fades.y, s.z * fades.x, s.w * fades.y};
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const int step = i / 8, tile = i % 8;
+      const bf16* row = &rows[16 * step + lane % 8 + lane / 16 * 8][128 * warp + 16 * tile + lane / 8 % 2 * 8];
+      mma(sums[tile], load_matrices<true>(row), p[2 * step], p[2 * step + 1]);
+    }
+    __syncthreads();
+    fetch(page + kStages, upcoming, false);
+  }
+
+  weight = lane_sum<4>(weight);
+  if (warp == 0 && t == 0 && g < heads) *a.log_weights.at(request, first_head + g, split) = best + log2f(weight);
+  const float2 factors = for_columns(__fdividef(1, weight));
+  for (int j = 0; j < 2; ++j) {
+    if (2 * t + j >= heads) break;
+    float* out = a.sums.at(request, first_head + 2 * t + j, split, 128 * warp + g);
+#pragma unroll
+    for (int tile = 0; tile < 8; ++tile) {
+      out[16 * tile] = j ? sums[tile].y * factors.y : sums[tile].x * factors.x;
+      out[16 * tile + 8] = j ? sums[tile].w * factors.y : sums[tile].z * factors.x;
+    }
+  }
+}
+
+void mla_attend(TensorView absorbed, TensorView shared_query, double scale, TensorView pages,
+                int page_offset, TensorView page_table, TensorView kv_lens, TensorView sums,
+                TensorView log_weights, bool pdl) {
+  const int requests = sums.size(0), heads = sums.size(1), splits = sums.size(2);
+  const Arguments a{Paging(pages, page_offset, page_table, kv_lens, requests),
+                    view<bf16>(absorbed, "absorbed", {requests, heads, kLatent}),
+                    view<bf16>(shared_query, "shared", {requests, heads, kCacheRow - kLatent}),
+                    view<float>(sums, "sums", {requests, heads, splits, kLatent}),
+                    view<float>(log_weights, "log_weights", {requests, heads, splits}, 4),
+                    float(scale * M_LOG2E)};
+  const Grid grid{dim3(splits, requests, ceil_div(heads, kHeads)), kThreads, 1, sizeof(Shared)};
+  launch(mla_attend_kernel, grid, sums.device(), pdl, a);
+}
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(mla_attend, mla_attend);

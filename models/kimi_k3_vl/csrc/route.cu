@@ -1,0 +1,188 @@
+// Block (token, 0) chooses a token's experts, and the last of those blocks to finish groups all
+// tokens' choices by expert. The blocks (token, 1...) gather the latent meanwhile.
+#include "mailbox.cuh"
+
+constexpr int kThreads = 256, kMaxExperts = 4 * kThreads, kMaxTopK = 32, kGroup = 8;
+
+struct Arguments {
+  Inbox inbox;
+  View<float, 1> bias;
+  float scale;
+  int first_local, locals, latent_vectors;  // the last is of each part
+  View<int, 1> arrivals;
+  View<bf16, 2> latent;
+  View<int, 2> ids;
+  View<float, 2> weights;
+  View<int, 1> group_experts;
+  View<int, 2> group_pairs;
+};
+
+struct Shared {
+  uint64_t candidates[kMaxExperts];  // the biased score, then the complement of the id
+  union {
+    float scores[kMaxExperts];
+    int places[kMaxExperts];
+  };
+  alignas(16) uint32_t maxima[32];
+  int chosen[kMaxTopK], warp_totals[kThreads / 32], count;
+};
+
+// Unsigned order is float order, and 0 is below every score.
+__device__ uint32_t sortable(float x) {
+  const uint32_t bits = __float_as_uint(x);
+  return max(1u, bits >> 31 ? ~bits : bits | 0x80000000);
+}
+
+__device__ void gather_latent(const Arguments& a, int token) {
+  const int vector = (blockIdx.y - 1) * kThreads + threadIdx.x;
+  a.inbox.open();
+  if (4 * vector >= a.latent.size[1]) return;
+  const float4 v = as_floats(a.inbox.take(token, vector / a.latent_vectors, vector % a.latent_vectors));
+  await_predecessor();
+  *reinterpret_cast<uint2*>(a.latent.at(token, 4 * vector)) = {pack_bf16(v.x, v.y), pack_bf16(v.z, v.w)};
+}
+
+// The k-th largest of 32 runs' maxima is at most the k-th largest score, and few scores pass it.
+// Those are ranked by counting.
+__device__ void choose(const Arguments& a, int token, Shared& shared) {
+  const int thread = threadIdx.x, lane = thread % 32, experts = a.bias.size[0], top_k = a.ids.size[1];
+  const int each = a.inbox.vectors() - a.latent_vectors;
+  float bias[4];
+  for (int i = 0; i < 4; ++i) bias[i] = 4 * thread + i < experts ? *a.bias.at(4 * thread + i) : 0;
+  if (thread == 0) shared.count = 0;
+  a.inbox.open();
+
+  uint32_t keys[4] = {}, best = 0;
+  if (4 * thread < experts) {
+    const float4 v = as_floats(a.inbox.take(token, thread / each, a.latent_vectors + thread % each));
+    const float logits[4] = {v.x, v.y, v.z, v.w};
+    for (int i = 0; i < 4; ++i) {
+      const float score = 1 / (1 + expf(-logits[i]));  // exactly torch's, so near-ties fall alike
+      shared.scores[4 * thread + i] = score;
+      if (4 * thread + i < experts) keys[i] = sortable(score + bias[i]);
+      best = max(best, keys[i]);
+    }
+  }
+  for (int step = 4; step; step /= 2) best = max(best, __shfl_xor_sync(kWholeWarp, best, step));
+  if (thread % 8 == 0) shared.maxima[thread / 8] = best;
+  __syncthreads();
+
+  int at_least = 0;
+  best = shared.maxima[lane];
+  for (const uint32_t other : shared.maxima) at_least += other >= best;
+  const uint32_t threshold = __reduce_max_sync(kWholeWarp, at_least >= top_k ? max(best, 1u) : 1u);
+  int passing = 0;
+  for (const uint32_t key : keys) passing += key >= threshold;
+  int place = passing ? atomicAdd(&shared.count, passing) : 0;
+  for (int i = 0; i < 4; ++i) {
+    if (keys[i] >= threshold) shared.candidates[place++] = uint64_t(keys[i]) << 32 | ~uint32_t(4 * thread + i);
+  }
+  __syncthreads();
+
+  const int count = shared.count;
+  for (int candidate = thread; candidate < count; candidate += kThreads) {
+    const uint64_t key = shared.candidates[candidate];
+    int rank = 0;
+#pragma unroll 8
+    for (int other = 0; other < count; ++other) rank += shared.candidates[other] > key;
+    if (rank < top_k) shared.chosen[rank] = ~uint32_t(key);
+  }
+  __syncthreads();
+
+  const float score = lane < top_k ? shared.scores[shared.chosen[lane]] : 0;
+  const float weight = score / (lane_sum(score) + 1e-20f) * a.scale;
+  await_predecessor();
+  if (thread < top_k) {
+    *a.ids.at(token, thread) = shared.chosen[thread];
+    *a.weights.at(token, thread) = weight;
+  }
+}
+
+// A counting sort of the pairs by local expert, with each expert's run padded to whole groups.
+__device__ void group(const Arguments& a, Shared& shared) {
+  const int thread = threadIdx.x, tokens = a.ids.size[0], top_k = a.ids.size[1], pairs = tokens * top_k;
+  auto local_of = [&](int pair) {
+    return unsigned((tokens == 1 ? shared.chosen[pair] : __ldcg(a.ids.data + pair)) - a.first_local);
+  };
+  const unsigned first = thread < pairs ? local_of(thread) : ~0u;
+  for (int i = 0; i < 4; ++i) shared.places[4 * thread + i] = 0;
+  __syncthreads();
+  for (int pair = thread; pair < pairs; pair += kThreads) {
+    const unsigned local = pair == thread ? first : local_of(pair);
+    if (local < a.locals) atomicAdd(&shared.places[local], 1);
+  }
+  __syncthreads();
+
+  int groups[4], own = 0;
+  for (int i = 0; i < 4; ++i) own += groups[i] = ceil_div(shared.places[4 * thread + i], kGroup);
+  int end = own;
+  for (int step = 1; step < 32; step *= 2) {
+    const int below = __shfl_up_sync(kWholeWarp, end, step);
+    if (thread % 32 >= step) end += below;
+  }
+  if (thread % 32 == 31) shared.warp_totals[thread / 32] = end;
+  __syncthreads();
+  for (int warp = 0; warp < kThreads / 32; ++warp) end += warp < thread / 32 ? shared.warp_totals[warp] : 0;
+  if (thread == kThreads - 1) *a.group_experts.at(0) = end;
+  for (int i = 0, next = end - own; i < 4; ++i) {
+    shared.places[4 * thread + i] = next * kGroup;
+    for (const int stop = next + groups[i]; next < stop; ++next) {
+      *a.group_experts.at(1 + next) = 4 * thread + i;
+      for (int column : {0, 4}) store16(a.group_pairs.at(next, column), {~0u, ~0u, ~0u, ~0u});
+    }
+  }
+  __syncthreads();
+
+  for (int pair = thread; pair < pairs; pair += kThreads) {
+    const unsigned local = pair == thread ? first : local_of(pair);
+    if (local >= a.locals) continue;
+    int& place = shared.places[local];
+    a.group_pairs.data[tokens <= kGroup ? place + pair / top_k : atomicAdd(&place, 1)] = pair;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) route_kernel(const Arguments a) {
+  __shared__ Shared shared;
+  if (blockIdx.y > 0) return gather_latent(a, blockIdx.x);
+  choose(a, blockIdx.x, shared);
+  bool last = gridDim.x == 1;
+  if (!last && threadIdx.x < 32) {  // This warp wrote the ids.
+    __syncwarp();
+    if (threadIdx.x == 0) {
+      unsigned before;
+      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                   : "=r"(before)
+                   : "l"(a.arrivals.data), "r"(gridDim.x - 1)
+                   : "memory");
+      last = before == gridDim.x - 1;
+    }
+  }
+  if (__syncthreads_or(last)) group(a, shared);
+}
+
+void route(TensorView parts, int patience_ms, TensorView bias, double scale, int first_local,
+           int locals, TensorView arrivals, TensorView latent, TensorView ids, TensorView weights,
+           TensorView group_experts, TensorView group_pairs, bool pdl) {
+  const int tokens = ids.size(0), top_k = ids.size(1), experts = bias.size(0);
+  const int width = latent.size(1), ranks = parts.size(1), groups = group_pairs.size(0);
+  const int latent_share = 8 * ceil_div(width, 8 * ranks), router_share = 8 * ceil_div(experts, 8 * ranks);
+  REQUIRE(experts <= kMaxExperts && top_k <= std::min(experts, kMaxTopK))
+      << "the top " << top_k << " of " << experts << " experts is not supported";
+  REQUIRE(ids.IsContiguous() && group_pairs.IsContiguous()) << "the plan must be contiguous";
+  const Arguments a{Inbox::of<float>(parts, patience_ms, tokens, latent_share + router_share),
+                    view<float>(bias, "bias", {experts}),
+                    float(scale),
+                    first_local,
+                    locals,
+                    latent_share / 4,
+                    view<int>(arrivals, "arrivals", {1}, 4),
+                    view<bf16>(latent, "latent", {tokens, width}),
+                    view<int>(ids, "ids", {tokens, top_k}, 4),
+                    view<float>(weights, "weights", {tokens, top_k}, 4),
+                    view<int>(group_experts, "group_experts", {1 + groups}, 4),
+                    view<int>(group_pairs, "group_pairs", {groups, kGroup})};
+  const dim3 blocks(tokens, 1 + ceil_div(width, 4 * kThreads));
+  launch(route_kernel, {blocks, kThreads}, ids.device(), pdl, a);
+}
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(route, route);

@@ -1,0 +1,131 @@
+"""Peer memory between processes: CUDA IPC in a node, fabric handles in a wider NVLink domain.
+
+Both functions are collective, and `allgather` takes one Python object from each rank. Shared
+buffers stay mapped until the process ends, since a peer may be writing to them at any time.
+"""
+
+import logging
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+AllGather = Callable[[Any], list[Any]]
+
+logger = logging.getLogger(__name__)
+
+
+class DriverError(RuntimeError):
+    """A CUDA driver call failed."""
+
+
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(_driver(), name)(*arguments)
+    if status:
+        raise DriverError(f"{name} gave {status.name}")
+    return results[0] if results else None
+
+
+class _Ipc:
+    name = "CUDA IPC"
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        self.address = int(_call("cuMemAlloc", size))
+        self.handle = bytes(_call("cuIpcGetMemHandle", self.address).reserved)
+
+    def open(self, handle: bytes) -> int:
+        theirs = _driver().CUipcMemHandle()
+        theirs.reserved = handle
+        lazy_peer_access = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        return int(_call("cuIpcOpenMemHandle", theirs, lazy_peer_access))
+
+
+class _Fabric:
+    name = "NVLink fabric handles"
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        driver = _driver()
+        self._kind = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
+        self._access, wanted = driver.CUmemAccessDesc(), driver.CUmemAllocationProp()
+        for location in (self._access.location, wanted.location):
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = device.index
+        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        wanted.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wanted.requestedHandleTypes = self._kind
+        least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        page = _call("cuMemGetAllocationGranularity", wanted, least)
+        self._size = -(-size // page) * page
+        allocation = _call("cuMemCreate", self._size, wanted, 0)
+        self.address = self._map(allocation)
+        self.handle = bytes(_call("cuMemExportToShareableHandle", allocation, self._kind, 0).data)
+
+    def open(self, handle: bytes) -> int:
+        return self._map(_call("cuMemImportFromShareableHandle", handle, self._kind))
+
+    def _map(self, allocation: Any) -> int:
+        address = _call("cuMemAddressReserve", self._size, 0, 0, 0)
+        _call("cuMemMap", address, self._size, 0, allocation, 0)
+        _call("cuMemSetAccess", address, self._size, [self._access], 1)
+        return int(address)
+
+
+def available(device: torch.device, allgather: AllGather) -> bool:
+    """Whether every rank can map every other's memory. It is tried, and all ranks agree."""
+    torch.cuda.synchronize(device)  # The driver's calls need this thread's context.
+    transport = _transport(allgather)
+    try:
+        _share(transport, device, 16, allgather)
+    except DriverError as error:
+        logger.info("Exchanges use general collectives: no %s, as %s", transport.name, error)
+        return False
+    logger.info("Exchanges use peer memory, through %s", transport.name)
+    return True
+
+
+def connect(inbox: Tensor, rank: int, allgather: AllGather) -> list[Tensor]:
+    """`Communicator.connect`. `inbox` keeps its content, but moves to memory that can be shared."""
+    addresses = _share(_transport(allgather), inbox.device, inbox.nbytes, allgather)
+    inboxes = []
+    for address in addresses:
+        # Other ways to wrap an address would place a peer's memory on the peer's device.
+        storage = torch._C._construct_storage_from_data_pointer(address, inbox.device, inbox.nbytes)
+        inboxes.append(inbox.new_empty(0).set_(storage, 0, inbox.shape, inbox.stride()))
+    inbox.set_(inboxes[rank].copy_(inbox))
+    torch.cuda.synchronize(inbox.device)
+    allgather(None)
+    return [theirs[:, rank] for theirs in inboxes]
+
+
+def _transport(allgather: AllGather) -> type[_Ipc | _Fabric]:
+    return _Ipc if len(set(allgather(socket.gethostname()))) == 1 else _Fabric
+
+
+def _share(
+    transport: type[_Ipc | _Fabric], device: torch.device, size: int, allgather: AllGather
+) -> list[int]:
+    """The address here of each rank's new buffer. If any rank fails, all raise."""
+    own, handle, addresses, failure = None, None, [], None
+    try:
+        own = transport(device, size)
+        handle = own.handle
+    except DriverError as error:
+        failure = str(error)
+    handles = allgather(handle)
+    if own and all(handles):
+        try:
+            addresses = [own.address if h == own.handle else own.open(h) for h in handles]
+        except DriverError as error:
+            failure = str(error)
+    for rank, reason in enumerate(allgather(failure)):
+        if reason:
+            raise DriverError(f"{reason} on rank {rank}")
+    return addresses

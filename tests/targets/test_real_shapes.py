@@ -1,0 +1,89 @@
+"""The real config cut to four layers: 16 ranks on kernels against one rank on fp32 references."""
+
+import dataclasses
+import gc
+
+import pytest
+import torch
+
+from kimi_k3_vl import routing
+from kimi_k3_vl.bench import REAL_SIZE
+from kimi_k3_vl.checkpoint import SyntheticWeights
+from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.layers import model as generic
+from kimi_k3_vl.ops.check import references
+from kimi_k3_vl.ops.launch import arch_of
+from kimi_k3_vl.ops.op import interposed
+from kimi_k3_vl.ops.route import route
+from kimi_k3_vl.runner.plan import Plan, Row
+from tests import oracle
+from tests.targets.support import Cluster
+
+REAL = ModelConfig.load(REAL_SIZE)
+CONFIG = dataclasses.replace(REAL, is_kda=REAL.is_kda[:4])
+REQUESTS = 12
+
+
+def plans():
+    """A generic prefill, a small step, then decode steps of 1, 8 and 12 requests."""
+    generator, cached = torch.Generator().manual_seed(0), [0] * REQUESTS
+
+    def row(request, count=1):
+        tokens = torch.randint(CONFIG.vocab_size, (count,), generator=generator).tolist()
+        cached[request] += count
+        return Row(tokens, cached[request] - count, 1 + request, [1 + 2 * request, 2 + 2 * request])
+
+    yield Plan([row(0, 63), *(row(request, 2) for request in range(1, REQUESTS - 1))], [])
+    yield Plan([row(REQUESTS - 1, 5)], [row(1)])
+    for requests in (1, 8, REQUESTS):
+        yield Plan([], [row(request) for request in range(requests)])
+
+
+def run_target(name, device):
+    """Its logits, and the experts that each rank 0 call chose."""
+    deployment = Deployment(CONFIG, routing.target_mapping(name), arch_of(device))
+    cluster = Cluster(deployment, SyntheticWeights(CONFIG), device, requests=REQUESTS)
+    chosen = []
+
+    def record(op, args, kwargs):
+        result = op.launch(*args, **kwargs)
+        if op is route:
+            chosen.append(result.ids)
+        return result
+
+    with interposed(record):
+        logits = torch.cat([cluster.step(plan) for plan in plans()])
+    ranks = deployment.mapping.tp_size
+    for call, ids in enumerate(chosen):
+        assert torch.equal(ids, chosen[call - call % ranks])
+    return logits, chosen[::ranks]
+
+
+def release():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+def test_both_targets_agree_with_the_unsharded_references(monkeypatch):
+    device, results = torch.device("cuda", 0), {}
+    if torch.cuda.get_device_properties(device).total_memory < 110e9:
+        pytest.skip("16 ranks of four real layers need 110 GB")
+    for name in routing.TARGETS:
+        release()
+        results[name] = run_target(name, device)
+    release()
+    monkeypatch.setattr(generic, "load_kernels", lambda *_: None)
+    unsharded = Deployment(CONFIG, Mapping(), "cpu", dtype="float32")
+    cluster = Cluster(unsharded, SyntheticWeights(CONFIG), device, requests=REQUESTS, mode="off")
+    for name, (logits, chosen) in results.items():
+        monkeypatch.setattr(route, "choose", lambda *_, left=chosen: left.pop(0).long())
+        with references():
+            want = torch.cat([cluster.step(plan) for plan in plans()])
+        errors = oracle.row_errors(logits, want)
+        print(f"{name}: median row {errors.median():.4f}, worst {errors.max():.4f}")
+        oracle.assert_rows_within(logits, want, 0.035, median=0.02)
+        assert not chosen
+    del cluster
+    release()
