@@ -28,6 +28,11 @@ def _mode(value: Any) -> Any:
     return "off" if value is False else _lower(value)
 
 
+def _names(value: Any) -> Any:
+    """A flag gives a list as one text."""
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 Split = Annotated[Count | None, BeforeValidator(lambda size: None if size == -1 else size)]
 AnyCase = BeforeValidator(_lower)
@@ -77,6 +82,8 @@ class Options(_Section):
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
     load_format: Annotated[Literal["auto", "dummy"], AnyCase] = "auto"
     tokenizer: Path | None = None
+    allowed_media_domains: Annotated[list[str], BeforeValidator(_names)] = []
+    allowed_local_media_path: Annotated[Path | None, BeforeValidator(lambda p: p or None)] = None
     trust_remote_code: bool = False  # no effect: a checkpoint's code is never run
     max_batch_size: Count = 32
     max_num_tokens: Count = 8192

@@ -58,8 +58,7 @@ class VisionConfig:
             return None
         tower = _Section(config.raw, "vision_config.")
         width, heads = tower.count("vt_hidden_size"), tower.count("vt_num_attention_heads")
-        widths = {"mm_hidden_size": width, "text_hidden_size": config.hidden_size}
-        _require(tower, _TOWER_SWITCHES | widths)
+        _require(tower, _TOWER_SWITCHES | {"mm_hidden_size": width})
         if (qkv := tower.count("qkv_hidden_size")) % (4 * heads):
             raise tower.error("qkv_hidden_size", qkv, f"it must be a multiple of 4 x {heads} heads")
         return cls(
@@ -71,7 +70,7 @@ class VisionConfig:
             heads=heads,
             head_dim=qkv // heads,
             mlp_width=tower.count("vt_intermediate_size"),
-            text_width=config.hidden_size,
+            text_width=tower.count("text_hidden_size"),
             projector_eps=tower.number("projector_ln_eps"),
         )
 

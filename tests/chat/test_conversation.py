@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kimi_k3_vl.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation
+from kimi_k3_vl.chat.conversation import MAX_TOOLS, Conversation
 from kimi_k3_vl.chat.fields import MAX_DEPTH, MAX_VALUES
 from kimi_k3_vl.chat.prompt import encode
 from kimi_k3_vl.errors import RequestError
@@ -93,7 +93,7 @@ BAD_FIELDS = [
     *(({"messages": [message]}, f"messages[0]{path}") for message, path in BAD_MESSAGES),
     ({"messages": None}, "messages"),
     ({"messages": []}, "messages"),
-    ({"messages": [user()] * (MAX_MESSAGES + 1)}, "messages"),
+    ({"messages": [user()] * (MAX_VALUES + 1)}, "messages"),
     ({"messages": [{**ASSISTANT, "partial": True}, user()]}, "messages[0].partial"),
     ({"messages": [declaring(tool())], "tools": [tool()]}, "messages[0].tools[0].function.name"),
     ({"continue_final_message": True}, "continue_final_message"),

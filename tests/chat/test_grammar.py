@@ -3,7 +3,6 @@ import json
 
 import numpy as np
 import pytest
-from jsonschema import Draft202012Validator
 
 from kimi_k3_vl.chat.conversation import Conversation
 from kimi_k3_vl.chat.grammar import Grammars
@@ -30,6 +29,8 @@ from tests.chat.support import (
     tool,
     user,
 )
+
+Validator = pytest.importorskip("jsonschema").Draft202012Validator
 
 JSON = {"type": "json_object"}
 VOCABULARY = 520  # a model's may be larger than its tokenizer's
@@ -74,8 +75,7 @@ def wander(constraint, rng):
 
 
 def validate(text, schema):
-    checker = Draft202012Validator.FORMAT_CHECKER
-    Draft202012Validator(schema, format_checker=checker).validate(json.loads(text))
+    Validator(schema, format_checker=Validator.FORMAT_CHECKER).validate(json.loads(text))
 
 
 def test_a_request_that_asks_for_nothing_has_no_grammar():

@@ -130,5 +130,5 @@ def test_a_named_tool_choice_reads_as_required():
 
 def test_encoding_stops_at_the_context_limit_before_later_images_are_read():
     request = {"messages": [user("word " * 1000), user([image_part("data:,")])]}
-    with pytest.raises(RequestError, match="context of 500 tokens"):
+    with pytest.raises(RequestError, match="limit of 500 tokens"):
         render(request, max_tokens=500)

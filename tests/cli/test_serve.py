@@ -12,6 +12,7 @@ import pytest
 
 from kimi_k3_vl.cli.main import main
 from tests import oracle
+from tests.chat.support import image_part, user, write_vocabulary
 from tests.runner.processes import KIMI_K3, mpiexec, started
 from tests.runner.support import prompt_ids
 
@@ -48,6 +49,26 @@ def test_under_mpi_one_port_is_served_in_bf16_and_sigterm_lets_a_stream_finish(m
     assert first["logprobs"]["token_logprobs"] == pytest.approx([float(want)], abs=0.15)
 
 
+@pytest.mark.timeout(120)
+def test_the_flags_that_restrict_and_allow_reach_the_server(tmp_path):
+    serve = ["serve", oracle.checkpoint("tiny"), "--port", 0, "--set", "dtype=float32"]
+    serve += ["--tokenizer", write_vocabulary(tmp_path), "--api-key", "key", "--fixed_sampling"]
+    with started([*KIMI_K3, *serve, "--allowed_media_domains", "127.0.0.1,localhost"]) as process:
+        url = next(m[1] for line in process.stdout if (m := re.search(r"tiny at (\S+)", line)))
+        assert url.startswith("http://localhost:")
+
+        def refusal(key="key", **body):
+            headers = {"Authorization": f"Bearer {key}"}
+            with httpx.Client(headers=headers, timeout=60, trust_env=False) as client:
+                response = client.post(f"{url}/v1/chat/completions", json=body)
+            return response.json()["error"]["message"]
+
+        assert "API key" in refusal("wrong")
+        assert "n must be 1" in refusal(messages=[user()], n=2)
+        # The server's own empty page is fetched, and is then found not to be an image.
+        assert "not a PNG" in refusal(messages=[user([image_part(f"{url}/health")])])
+
+
 def test_a_taken_port_is_found_before_the_checkpoint_is_read(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -62,6 +83,8 @@ def test_a_taken_port_is_found_before_the_checkpoint_is_read(capsys):
         ("serve nowhere --port 70000", "from 0 to 65535"),
         ("serve nowhere --config missing.yaml", "cannot read missing.yaml"),
         ("serve nowhere --tp_size two", "tensor_parallel_size is 'two'"),
+        ("serve nowhere --api-key=", "API key must not be empty"),
+        ("generate nowhere --ids 1 --chat", "a chat takes --prompt"),
         ("generate nowhere", "give a prompt"),
         ("generate nowhere --ids 1 --max_tokens 0", "--max_tokens"),
     ],

@@ -15,11 +15,14 @@ if int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]) == job[
     KimiK3.forward = lambda *_: 1 / 0
 
 params = SamplingParams(max_tokens=3, ignore_eos=True, return_generation_logits=True)
+text, pictured = job["prompts"]
+images = {"image": list(map(Path, job["images"]))}
+prompts = [text, {"prompt_token_ids": pictured, "multi_modal_data": images}]
 results = []
 for options in job["engines"]:
     llm = LLM(job["model"], **options)
-    output = llm.generate([job["prompt"]], params)[0].outputs[0]
-    results.append((llm.engine.worker.name, output.generation_logits))
+    logits = [result.outputs[0].generation_logits for result in llm.generate(prompts, params)]
+    results.append((llm.engine.worker.name, logits))
     if options is not job["engines"][-1]:  # scripts often leave their last engine open
         llm.shutdown()
 torch.save(results, sys.argv[2])

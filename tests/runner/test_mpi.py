@@ -11,14 +11,15 @@ from tests.runner import support
 from tests.runner.processes import mpiexec, started
 
 DEADLINE = 280
-WANT = oracle.expected("tiny")["short.greedy_logits"][:3]
+WANT = oracle.expected("tiny")
 
 
 def run_script(folder, processes, engines, failing_rank=None):
     """The exit status and the output."""
     job = {
         "model": str(oracle.checkpoint("tiny")),
-        "prompt": support.prompt_ids("tiny", "short"),
+        "prompts": [support.prompt_ids("tiny", name) for name in ("short", "image")],
+        "images": sorted(map(str, (oracle.HERE / "tiny").glob("image*.png"))),
         "engines": [{"dtype": "float32", "modeling_v2": "off", **options} for options in engines],
         "failing_rank": failing_rank,
     }
@@ -36,8 +37,9 @@ def test_a_script_on_16_processes_runs_once_and_matches_the_oracle_in_every_mode
     assert output.count("the script has ended") == 1
     names, logits = zip(*torch.load(tmp_path / "out.pt"), strict=True)
     assert names == (*support.TARGETS, "generic")
-    for rows in logits:
-        oracle.assert_rows_within(rows, WANT, oracle.FP32_LIMIT)
+    for prompts in logits:
+        for rows, name in zip(prompts, ("short", "image"), strict=True):
+            oracle.assert_rows_within(rows, WANT[f"{name}.greedy_logits"][:3], oracle.FP32_LIMIT)
 
 
 def test_a_world_of_the_wrong_size_is_refused_once(tmp_path):

@@ -10,9 +10,9 @@ from kimi_k3_vl.server.app import Server, bind
 
 
 @contextmanager
-def serving(engine, name="k3"):
+def serving(engine, name="k3", **settings):
     """Yields a client of the server."""
-    server = Server(engine, name)
+    server = Server(engine, name, **settings)
     with bind("127.0.0.1", 0) as listener:
         listener.listen()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

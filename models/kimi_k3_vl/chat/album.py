@@ -30,7 +30,7 @@ class Album:
     def add(self, source: Field) -> tuple[int, int]:
         """Takes a URL, a path, bytes or a Pillow image. Returns its width and height."""
         if self._preprocessor is None:
-            raise source.refusal("images need vision_config and preprocessor_config.json")
+            raise source.refusal("this checkpoint takes no images; the log says why as it loads")
         if len(self) == MAX_IMAGES:
             raise source.refusal(f"the request has more than the limit of {MAX_IMAGES} images")
         with _blame(source):

@@ -11,8 +11,12 @@ from PIL import Image
 
 from kimi_k3_vl.chat.fields import Field
 
-MAX_MESSAGES = 50_000
 MAX_TOOLS = 1024
+CONVERSATION_FIELDS = (
+    *("messages", "continue_final_message", "add_generation_prompt"),
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format"),
+    *("thinking", "reasoning_effort", "chat_template_kwargs"),
+)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,255}")
@@ -74,10 +78,10 @@ class Conversation:
 
     @classmethod
     def parse(cls, request: dict[str, Any]) -> "Conversation":
-        """Raises a RequestError that names the field. Fields about sampling are not read."""
+        """Raises a RequestError that names the field. Reads only `CONVERSATION_FIELDS`."""
         body = Field(request)
-        if not 0 < len(body["messages"].required(list)) <= MAX_MESSAGES:
-            raise body["messages"].refusal(f"there must be from 1 to {MAX_MESSAGES} messages")
+        if not body["messages"].required(list):
+            raise body["messages"].error("there must be at least one")
         declared: dict[str, Tool] = {}
         tools = _tools(body["tools"], declared)
         messages = [_message(source, declared) for source in body["messages"]]

@@ -28,6 +28,8 @@ class Field:
 
     def __iter__(self) -> Iterator["Field"]:
         items = self.optional(list) or ()
+        if len(items) > MAX_VALUES:
+            raise self.refusal(f"it has more than the limit of {MAX_VALUES} items")
         return (Field(item, f"{self.path}[{index}]") for index, item in enumerate(items))
 
     def error(self, rule: str) -> RequestError:

@@ -45,7 +45,7 @@ def encode(
         ids += block
         if len(ids) > max_tokens:
             raise RequestError(
-                f"messages: the prompt is longer than the context of {max_tokens} tokens",
+                f"messages: the prompt has more than the context limit of {max_tokens} tokens",
                 "messages",
             )
     return ids

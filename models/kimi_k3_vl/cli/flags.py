@@ -22,6 +22,8 @@ _VALUES = {
     ),
     "kv_cache_config.dtype": ("--kv_cache_dtype",),
     "tokenizer": ("--tokenizer",),
+    "allowed_media_domains": ("--allowed_media_domains", "--allowed-media-domains"),
+    "allowed_local_media_path": ("--allowed_local_media_path", "--allowed-local-media-path"),
     "backend": ("--backend",),
 }
 _SWITCHES = ("enable_chunked_prefill", "enable_attention_dp", "trust_remote_code")

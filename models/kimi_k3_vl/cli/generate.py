@@ -2,11 +2,16 @@
 
 import argparse
 import json
+import sys
+from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
+from kimi_k3_vl.chat.sources import read_file
 from kimi_k3_vl.cli import flags
 from kimi_k3_vl.errors import RequestError
+from kimi_k3_vl.images import ImageError, open_image
 from kimi_k3_vl.runner.request import SamplingParams
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos")
@@ -19,8 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompts.add_argument(
         "--ids", dest="prompts", action="append", type=_token_ids, metavar="1,2,3", help="token ids"
     )
+    prompts.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="goes with every prompt: before its text, or at a placeholder among its ids",
+    )
+    prompts.add_argument(
+        "--chat", action="store_true", help="send text as a user's message; --image implies this"
+    )
+    prompts.add_argument("--reasoning_effort", choices=("none", "low", "high", "max"))
     sampling = parser.add_argument_group("sampling (greedy by default)")
-    sampling.add_argument("--max_tokens", "--max-tokens", type=int, default=32)
+    sampling.add_argument(
+        "--max_tokens", "--max-tokens", type=int, help="default: 32, or in chat the context"
+    )
     sampling.add_argument("--temperature", type=float)
     sampling.add_argument("--top_p", "--top-p", type=float)
     sampling.add_argument("--top_k", "--top-k", type=int)
@@ -35,6 +54,13 @@ def run(args: argparse.Namespace) -> int:
     options = flags.read_options(args)
     if not args.prompts:
         raise RequestError("give a prompt with --prompt TEXT or --ids 1,2,3")
+    images = list(map(_read_image, args.image))
+    texts = [isinstance(prompt, str) for prompt in args.prompts]
+    chat = args.chat or args.reasoning_effort or (images and any(texts))
+    if chat and not all(texts):
+        raise RequestError("a chat takes --prompt, not --ids")
+    if args.max_tokens is None and not chat:
+        args.max_tokens = 32
     try:
         params = SamplingParams(**{name: getattr(args, name) for name in _SAMPLING})
     except ValidationError as error:
@@ -44,16 +70,42 @@ def run(args: argparse.Namespace) -> int:
     from kimi_k3_vl.runner.llm import LLM
 
     with LLM(args.model, **dict(options)) as llm:
-        for result in llm.generate(args.prompts, params):
-            reply = result.outputs[0]
-            if args.json:
-                keys = ("text", "token_ids", "finish_reason")
-                print(json.dumps({key: getattr(reply, key) for key in keys}))
-            elif result.prompt is None:
-                print(",".join(map(str, reply.token_ids)))
-            else:
-                print(reply.text)
+        if chat:
+            parts = [{"type": "image", "image": image} for image in images]
+            contents = [[*parts, {"type": "text", "text": text}] for text in args.prompts]
+            chats = [[{"role": "user", "content": content}] for content in contents]
+            results = llm.chat(chats, params, reasoning_effort=args.reasoning_effort)
+        else:
+            prompts = [
+                {
+                    "prompt" if is_text else "prompt_token_ids": prompt,
+                    "multi_modal_data": {"image": images},
+                }
+                for prompt, is_text in zip(args.prompts, texts, strict=True)
+            ]
+            results = llm.generate(prompts, params)
+        for result, is_text in zip(results, texts, strict=True):
+            _print(result.outputs[0], args.json, is_text)
     return 0
+
+
+def _print(reply: Any, as_json: bool, as_text: bool) -> None:
+    if as_json:
+        keys = ("text", "token_ids", "finish_reason", *(["message"] if reply.message else []))
+        print(json.dumps({key: getattr(reply, key) for key in keys}))
+        return
+    if reasoning := (reply.message or {}).get("reasoning_content"):
+        print(reasoning, file=sys.stderr)
+    print(reply.text if as_text else ",".join(map(str, reply.token_ids)))
+
+
+def _read_image(path: Path) -> bytes:
+    """Checked here, since the weights take long to load."""
+    try:
+        open_image(data := read_file(path))
+    except ImageError as error:
+        raise RequestError(f"--image {path}: {error}") from None
+    return data
 
 
 def _token_ids(text: str) -> list[int]:

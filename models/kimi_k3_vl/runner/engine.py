@@ -10,10 +10,13 @@ from pathlib import Path
 
 import torch
 
+from kimi_k3_vl.chat.album import Album
+from kimi_k3_vl.chat.parser import ReplyParser
 from kimi_k3_vl.config import ConfigError, read_json
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.options import Options
+from kimi_k3_vl.runner.images import ImageIntake, image_rows
 from kimi_k3_vl.runner.launch import join_world, make_setup, start_worker
 from kimi_k3_vl.runner.request import GenerationError, Request, SamplingParams, Token
 from kimi_k3_vl.runner.sampler import sample
@@ -36,6 +39,7 @@ class Engine:
         if options.tokenizer and not self.tokenizer:
             raise ConfigError(f"option tokenizer is {options.tokenizer}: it has no tiktoken.model")
         self.eos_ids = self._read_eos_ids()
+        self.images = ImageIntake(self.directory, self.config, options)
         logger.info("loading %s", self.directory)
         self.worker = start_worker(setup)
         self.limits = self.worker.limits
@@ -45,9 +49,18 @@ class Engine:
             atexit.register(self.close)  # or the other ranks would wait for ever
         self._log_summary(setup.deployment.arch, setup.deployment.dtype)
 
-    def prepare(self, prompt: str | Iterable[int], params: SamplingParams) -> list[Request]:
-        """Checks a prompt and makes its `params.n` requests, which are not yet queued."""
-        tokens = self._prompt_ids(prompt)
+    def prepare(
+        self,
+        prompt: str | Iterable[int],
+        params: SamplingParams,
+        album: Album | None = None,
+        param: str = "prompt",
+    ) -> list[Request]:
+        """Checks a prompt and makes its `params.n` requests, which are not yet queued.
+
+        The prompt has one placeholder for each image of `album`. Errors call it `param`.
+        """
+        tokens = self._prompt_ids(prompt, album.num_tokens - len(album) if album else 0, param)
         self._check_ids(params.stop_token_ids, "stop_token_ids")
         self._check_ids(params.logit_bias, "logit_bias")
         if params.stop and not self.tokenizer:
@@ -57,6 +70,7 @@ class Engine:
         if params.min_tokens > max_tokens:
             raise RequestError(f"min_tokens must be at most {max_tokens}", "min_tokens")
         end_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.eos_ids)
+        tokens, images = self.images.place(tokens, album, param) if album else (tokens, [])
         return [
             Request(
                 tokens=list(tokens),
@@ -66,6 +80,7 @@ class Engine:
                 end_ids=end_ids,
                 rng=random.Random(None if params.seed is None else f"{params.seed}/{choice}"),
                 text=TextStream(self.tokenizer, params) if self.tokenizer else None,
+                images=images,
             )
             for choice in range(params.n)
         ]
@@ -75,6 +90,7 @@ class Engine:
 
     def abort(self, request: Request) -> None:
         self.scheduler.remove(request)
+        request.images = ()  # the caller may keep the request for long
 
     def step(self) -> list[tuple[Request, Token | GenerationError]]:
         """A request is gone after its error, or after a token that has a finish reason."""
@@ -85,16 +101,20 @@ class Engine:
             return []
         self._broken = True  # a step that is cut short leaves the ranks' exchanges out of step
         plan, ready = self.scheduler.schedule()
-        logits = self.worker.run(plan)
+        contexts = [(row, self.scheduler.owner(row)) for row in plan.contexts]
+        images, failures = image_rows(contexts, self.worker.encode_image)
+        logits = self.worker.run(replace(plan, images=images))
         self._broken = False
+        ready = {row: request for row, request in ready.items() if request not in failures}
         if len(ready) < len(logits):
             logits = logits[list(ready)]
         requests, results = list(ready.values()), []
-        for request, result in zip(requests, sample(logits, requests), strict=True):
+        sampled = zip(requests, sample(logits, requests), strict=True)
+        for request, result in (*sampled, *failures.items()):
             if isinstance(result, Token):
                 result = _append(request, result)
             if not isinstance(result, Token) or result.finish_reason:
-                self.scheduler.remove(request)
+                self.abort(request)
             results.append((request, result))
         return results
 
@@ -104,14 +124,15 @@ class Engine:
             atexit.unregister(self.close)
             self.worker.close()
 
-    def _prompt_ids(self, prompt: str | Iterable[int]) -> list[int]:
+    def _prompt_ids(self, prompt: str | Iterable[int], growth: int, param: str) -> list[int]:
+        """`growth` is how many tokens the prompt gains when its images are expanded."""
         most = self.limits.max_seq_len - 1
         rule = f"max_seq_len is {most + 1}, and the reply needs at least one"
         if not self.options.enable_chunked_prefill and self.limits.max_num_tokens < most:
             most = self.limits.max_num_tokens
             rule = f"max_num_tokens is {most}, and enable_chunked_prefill is off"
         if not isinstance(prompt, str):
-            tokens = self._check_ids(prompt, "prompt")
+            tokens = self._check_ids(prompt, param)
         elif not self.tokenizer:
             raise RequestError("the checkpoint has no tokenizer: send token ids", "prompt")
         elif len(prompt) > most * self.tokenizer.longest_token:
@@ -120,8 +141,8 @@ class Engine:
             tokens = self._check_ids(self.tokenizer.encode(prompt), "prompt")
         if not tokens:
             raise RequestError("the prompt is empty", "prompt")
-        if len(tokens) > most:
-            raise RequestError(f"the prompt has {len(tokens)} tokens, but {rule}", "prompt")
+        if (length := len(tokens) + growth) > most:
+            raise RequestError(f"the prompt has {length} tokens, but {rule}", param)
         return tokens
 
     def _check_ids(self, values: Iterable[int], param: str) -> list[int]:
@@ -172,6 +193,8 @@ def _append(request: Request, token: Token) -> Token:
         token = replace(token, finish_reason="stop", stop_reason=token.id if named else None)
     elif len(request.tokens) >= request.max_len:
         token = replace(token, finish_reason="length")
+    if request.reply:
+        return _parse(request.reply, token)
     if stream is None:
         return token
     text = ""
@@ -180,3 +203,14 @@ def _append(request: Request, token: Token) -> Token:
     if stream.stops.found is not None:
         return replace(token, text=text, finish_reason="stop", stop_reason=stream.stops.found)
     return replace(token, text=text + stream.flush() if token.finish_reason else text)
+
+
+def _parse(reply: ReplyParser, token: Token) -> Token:
+    """Adds what a token gives to a chat reply, which a stop string may end."""
+    before = reply.reasoning_tokens
+    deltas = reply.push(token.id) if token.stop_reason is None else []
+    if token.finish_reason or reply.stopped:
+        deltas += reply.finish()
+        token = replace(token, finish_reason=reply.finish_reason(token.finish_reason == "length"))
+    text = "".join(delta.get("content", "") for delta in deltas)
+    return replace(token, text=text, deltas=deltas, is_reasoning=reply.reasoning_tokens > before)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kimi_k3_vl.batch import Batch
+from kimi_k3_vl.batch import Batch, ImageRows
 from kimi_k3_vl.runner.plan import RESERVED, Limits, Plan, pages_for
 
 
@@ -25,6 +25,7 @@ class Inputs:
         width = max(len(row.pages) for row in rows)
         pages = _int32([row.pages + [RESERVED] * (width - len(row.pages)) for row in rows])
         table = _fill(self._table[:, :width], pages * self._page_stride)
+        images, device = plan.images, table.device
         return Batch(
             input_ids=_fill(self._input_ids, _int32([t for row in rows for t in row.tokens])),
             seq_lens=tuple(len(row.tokens) for row in rows),
@@ -32,6 +33,7 @@ class Inputs:
             kv_lens=_fill(self._kv_lens, _int32([row.cached + len(row.tokens) for row in rows])),
             page_table=self._table[: len(rows)] if whole_table else table,
             state_slots=_fill(self._slots, _int32([row.slot for row in rows])),
+            images=images and ImageRows(images.rows.to(device), images.embeddings.to(device)),
         )
 
 

@@ -10,8 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kimi_k3_vl.chat.conversation import CONVERSATION_FIELDS, Conversation
+from kimi_k3_vl.chat.fields import Field
+from kimi_k3_vl.chat.parser import assemble
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.options import Options
+from kimi_k3_vl.runner.chat import DEFAULT_SAMPLING, Chats
 from kimi_k3_vl.runner.engine import Engine
 from kimi_k3_vl.runner.request import Logprobs, Request, SamplingParams, Token
 
@@ -25,9 +29,10 @@ class CompletionOutput:
     stop_reason: int | str | None
     logprobs: list[Logprobs] | None
     generation_logits: Tensor | None  # fp32 [tokens, vocab] on the CPU, as the model gave them
+    message: dict[str, Any] | None  # in chat, the assistant's message; `text` is its content
 
     @classmethod
-    def collect(cls, index: int, tokens: Sequence[Token]) -> Self:
+    def collect(cls, index: int, tokens: Sequence[Token], chat: bool) -> Self:
         logits = [token.logits for token in tokens if token.logits is not None]
         return cls(
             index=index,
@@ -37,6 +42,7 @@ class CompletionOutput:
             stop_reason=tokens[-1].stop_reason,
             logprobs=[token.logprobs for token in tokens if token.logprobs] or None,
             generation_logits=torch.stack(logits) if logits else None,
+            message=assemble(d for token in tokens for d in token.deltas) if chat else None,
         )
 
 
@@ -56,6 +62,7 @@ class LLM:
     def __init__(self, model: str | Path, **options: Any) -> None:
         self.engine = Engine(model, Options.from_dict(options))
         self.tokenizer = self.engine.tokenizer
+        self._chats = Chats(self.engine)
 
     def generate(
         self,
@@ -64,26 +71,62 @@ class LLM:
     ) -> Any:
         """A `RequestOutput` for one prompt, or a list of them for a list of prompts.
 
-        A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`.
+        A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`. The dict may
+        add `multi_modal_data={"image": [...]}`, with one placeholder in the prompt for each image.
         """
         inputs = inputs.tolist() if isinstance(inputs, Tensor | np.ndarray) else inputs
         single = not isinstance(inputs, list | tuple) or isinstance(next(iter(inputs), ""), Number)
         prompts = [_unwrap(prompt) for prompt in ([inputs] if single else inputs)]
-        params = SamplingParams() if sampling_params is None else sampling_params
-        params = [params] * len(prompts) if isinstance(params, SamplingParams) else params
-        if len(params) != len(prompts):
-            raise RequestError(f"{len(prompts)} prompts came with {len(params)} sampling_params")
-        groups = list(map(self.engine.prepare, prompts, params))
-        tokens = self.run([request for group in groups for request in group])
-        results = [
-            RequestOutput(
-                prompt=prompt if isinstance(prompt, str) else None,
-                prompt_token_ids=group[0].tokens[: group[0].prompt_len],
-                outputs=[CompletionOutput.collect(i, tokens[r]) for i, r in enumerate(group)],
-            )
-            for prompt, group in zip(prompts, groups, strict=True)
-        ]
+        params = _for_each(
+            prompts, SamplingParams() if sampling_params is None else sampling_params
+        )
+        groups = []
+        for (prompt, images), settings in zip(prompts, params, strict=True):
+            album = self.engine.images.album()
+            for image in images:
+                album.add(image)
+            groups.append(self.engine.prepare(prompt, settings, album))
+        results = self._outputs(
+            [text if isinstance(text, str) else None for text, _ in prompts], groups
+        )
         return results[0] if single else results
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        **fields: Any,
+    ) -> Any:
+        """A `RequestOutput` for one list of messages, or a list of them for a list of such lists.
+
+        `fields` are those of a chat request, such as `tools` and `reasoning_effort`.
+        """
+        if unknown := sorted(fields.keys() - CONVERSATION_FIELDS):
+            raise RequestError(f"{unknown[0]} is not a field of a conversation", unknown[0])
+        single = not (isinstance(messages, list) and messages and isinstance(messages[0], list))
+        chats = [
+            Conversation.parse({"messages": each, **fields})
+            for each in ([messages] if single else messages)
+        ]
+        if sampling_params is None:
+            sampling_params = SamplingParams(**DEFAULT_SAMPLING)
+        groups = list(map(self._chats.prepare, chats, _for_each(chats, sampling_params)))
+        results = self._outputs([None] * len(groups), groups)
+        return results[0] if single else results
+
+    def _outputs(self, texts: list[str | None], groups: list[list[Request]]) -> list[RequestOutput]:
+        tokens = self.run([request for group in groups for request in group])
+        return [
+            RequestOutput(
+                prompt=text,
+                prompt_token_ids=group[0].tokens[: group[0].prompt_len],
+                outputs=[
+                    CompletionOutput.collect(index, tokens[request], chat=bool(request.reply))
+                    for index, request in enumerate(group)
+                ],
+            )
+            for text, group in zip(texts, groups, strict=True)
+        ]
 
     def run(self, requests: Sequence[Request]) -> dict[Request, list[Token]]:
         """Takes prepared requests to their ends. If one fails, the rest are abandoned."""
@@ -111,11 +154,27 @@ class LLM:
         self.shutdown()
 
 
-def _unwrap(prompt: Any) -> Any:
+def _for_each(
+    prompts: list[Any], params: SamplingParams | Sequence[SamplingParams]
+) -> Sequence[SamplingParams]:
+    if isinstance(params, SamplingParams):
+        return [params] * len(prompts)
+    if len(params) != len(prompts):
+        raise RequestError(f"{len(prompts)} prompts came with {len(params)} sampling_params")
+    return params
+
+
+def _unwrap(prompt: Any) -> tuple[Any, list[Field]]:
+    """The text or ids, and the images."""
     if not isinstance(prompt, dict):
-        return prompt
-    if list(prompt) not in (["prompt"], ["prompt_token_ids"]):
+        return prompt, []
+    keys = [key for key in prompt if key != "multi_modal_data"]
+    if keys not in (["prompt"], ["prompt_token_ids"]):
         raise RequestError(
-            f"a prompt dict must hold prompt or prompt_token_ids, not {list(prompt)}", "prompt"
+            f"a prompt dict must hold prompt or prompt_token_ids, not {keys}", "prompt"
         )
-    return next(iter(prompt.values()))
+    data = Field(prompt)["multi_modal_data"]
+    if (data.optional(dict) or {}).keys() - {"image"}:
+        raise data.refusal("its only key is image")
+    images = data["image"]
+    return prompt[keys[0]], list(images) if isinstance(images.value, list | None) else [images]

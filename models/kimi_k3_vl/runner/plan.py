@@ -1,7 +1,8 @@
-"""One step's work as plain Python values: what the scheduler decides and every rank runs."""
+"""One step's work as values on the host: what the scheduler decides and every rank runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from kimi_k3_vl.batch import ImageRows
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE
 
 RESERVED = 0  # the slot and the page that belong to padding rows, and never to a request
@@ -19,6 +20,7 @@ class Row:
 class Plan:
     contexts: list[Row]
     generations: list[Row]
+    images: ImageRows | None = None  # on the CPU
 
     @property
     def rows(self) -> list[Row]:
@@ -26,7 +28,7 @@ class Plan:
 
     def padded(self, generations: int) -> "Plan":
         padding = [Row([0], 0, RESERVED, [RESERVED])] * (generations - len(self.generations))
-        return Plan(self.contexts, self.generations + padding)
+        return replace(self, generations=self.generations + padding)
 
 
 @dataclass(frozen=True)

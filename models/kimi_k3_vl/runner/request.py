@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Protocol
 
 import pydantic
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -12,6 +13,8 @@ from pydantic import BeforeValidator, ConfigDict, Field
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from kimi_k3_vl.chat.parser import Delta, ReplyParser
+    from kimi_k3_vl.images import Picture
     from kimi_k3_vl.runner.text import TextStream
 
 
@@ -76,8 +79,19 @@ class Token:
     text: str = ""  # what this token releases, which may include text held back before it
     logprobs: Logprobs | None = None
     logits: Tensor | None = None
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: str | None = None  # "stop", "length" or, in chat, "tool_calls"
     stop_reason: int | str | None = None  # the stop id or string; None for the end of sequence
+    deltas: Sequence[Delta] = ()  # in chat, what this token adds to the message
+    is_reasoning: bool = False
+
+
+@dataclass
+class PlacedImage:
+    """Shared by the choices of one prompt."""
+
+    start: int  # the position of its first token
+    picture: Picture
+    embeddings: Tensor | None = None  # [tokens, hidden] on the CPU, once it has been encoded
 
 
 @dataclass(eq=False)
@@ -92,6 +106,8 @@ class Request:
     rng: random.Random
     text: TextStream | None = None
     constraint: TokenConstraint | None = None
+    reply: ReplyParser | None = None  # in chat, takes the place of `text`
+    images: Sequence[PlacedImage] = ()
 
     @property
     def num_generated(self) -> int:

@@ -66,6 +66,9 @@ class Scheduler:
         rows = enumerate([*contexts, *generating])
         return plan, {row: request for row, request in rows if not self.running[request].prefilling}
 
+    def owner(self, row: Row) -> Request:
+        return next(request for request, seat in self.running.items() if seat.slot == row.slot)
+
     def _grow(self) -> None:
         for request, seat in list(self.running.items()):
             while request in self.running and len(seat.pages) < pages_for(len(request.tokens)):

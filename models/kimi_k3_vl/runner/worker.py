@@ -13,12 +13,14 @@ from kimi_k3_vl.batch import Batch, Caches
 from kimi_k3_vl.checkpoint import Checkpoint, SyntheticWeights, WeightSource
 from kimi_k3_vl.comm import Communicator
 from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.layers.vision import VisionEncoder
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.caches import CacheLayout, choose_limits
 from kimi_k3_vl.runner.graphs import Graphs, graph_sizes
 from kimi_k3_vl.runner.inputs import Inputs
 from kimi_k3_vl.runner.plan import Plan
 from kimi_k3_vl.runner.ranks import Ranks
+from kimi_k3_vl.vision_config import VisionConfig
 
 
 class Model(Protocol):
@@ -49,9 +51,13 @@ class Worker:
     def __init__(self, setup: Setup, weights: WeightSource, ranks: Ranks) -> None:
         options, deployment, device = setup.options, setup.deployment, ranks.device
         self.ranks, self._on_gpu = ranks, device.type == "cuda"
+        self._vision: VisionEncoder | None = None
         with self._working():
 
             def load(comm: Communicator) -> tuple[int, Model]:
+                if comm.rank == 0 and (vision := VisionConfig.of(deployment.config)):
+                    dtype = getattr(torch, deployment.dtype)
+                    self._vision = VisionEncoder(vision, weights, device, dtype)
                 return comm.rank, setup.model_class(deployment, weights, comm, device)
 
             self.models = dict(ranks.run(load))
@@ -76,12 +82,18 @@ class Worker:
             logits = self.graphs.replay(plan)
             return self._forward(self._inputs.load(plan)) if logits is None else logits
 
+    def encode_image(self, patches: Tensor) -> Tensor:
+        """Only rank 0 has the tower. The others get the rows that they need in each plan."""
+        assert self._vision
+        return self._vision(patches)
+
     def close(self) -> None:
         self.ranks.publish(None)
         self._barrier()  # a peer may still be writing to this rank's memory
         self.graphs.clear()  # NCCL cannot shut down while a graph holds its kernels
         self.models.clear()
         self.caches.clear()
+        self._vision = None
         self.ranks.close()
 
     @contextmanager

@@ -1,21 +1,32 @@
 """The routes, and the HTTP server around them."""
 
+import secrets
 import socket
 import time
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 
+from kimi_k3_vl.runner.chat import Chats
 from kimi_k3_vl.runner.engine import Engine
-from kimi_k3_vl.server import errors
+from kimi_k3_vl.server import chat, errors
 from kimi_k3_vl.server.completions import create_completion
 from kimi_k3_vl.server.engine_thread import EngineThread
 from kimi_k3_vl.server.errors import ApiError, json_response
 from kimi_k3_vl.server.protocol import Service
 
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def create_app(service: Service, api_key: str | None = None) -> FastAPI:
+    async def check_key(http: Request) -> None:
+        if api_key is None or http.scope["path"] == "/health":
+            return
+        scheme, _, key = http.headers.get("authorization", "").partition(" ")
+        matches = secrets.compare_digest(key.strip().encode("latin-1"), api_key.encode())
+        if scheme.lower() != "bearer" or not matches:
+            message = "the Authorization header must be Bearer and this server's API key"
+            raise ApiError(401, message, code="invalid_api_key")
+
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_key)])
     errors.install(app)
     card = {
         "id": service.model_name,
@@ -44,6 +55,14 @@ def create_app(service: Service) -> FastAPI:
     async def completions(http: Request) -> Response:
         return await create_completion(service, http)
 
+    @app.post("/v1/chat/completions")
+    async def chat_completions(http: Request) -> Response:
+        return await chat.create_chat_completion(service, http)
+
+    @app.post("/tokenize")
+    async def tokenize(http: Request) -> Response:
+        return await chat.tokenize(service, http)
+
     return app
 
 
@@ -65,9 +84,16 @@ def bind(host: str, port: int) -> socket.socket:
 class Server:
     """Serves one engine until it is stopped or the engine fails."""
 
-    def __init__(self, engine: Engine, model_name: str) -> None:
-        self.service = Service(EngineThread(engine, on_failure=self.stop), model_name)
-        config = uvicorn.Config(create_app(self.service), log_config=None, lifespan="off")
+    def __init__(
+        self,
+        engine: Engine,
+        model_name: str,
+        api_key: str | None = None,
+        fixed_sampling: bool = False,
+    ) -> None:
+        thread = EngineThread(engine, on_failure=self.stop)
+        self.service = Service(thread, model_name, Chats(engine), fixed_sampling)
+        config = uvicorn.Config(create_app(self.service, api_key), log_config=None, lifespan="off")
         self._http = uvicorn.Server(config)
 
     def run(self, listener: socket.socket) -> None:

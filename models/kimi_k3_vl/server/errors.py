@@ -57,7 +57,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 def install(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
         status, body = describe(error)
-        return json_response(body, status)
+        response = json_response(body, status)
+        if status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
 
     # Starlette logs the traceback only of what reaches the handler for Exception itself.
     expected = (RequestError, ValidationError, HTTPException, ClientDisconnect, GenerationError)

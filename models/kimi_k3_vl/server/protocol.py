@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from starlette.requests import ClientDisconnect
 
 from kimi_k3_vl.errors import RequestError
+from kimi_k3_vl.runner.chat import Chats
 from kimi_k3_vl.runner.request import GenerationError, Request, SamplingParams, Token
 from kimi_k3_vl.server.engine_thread import EngineThread
 from kimi_k3_vl.server.errors import ApiError, describe
@@ -30,6 +31,8 @@ class Service:
 
     thread: EngineThread
     model_name: str
+    chats: Chats
+    fixed_sampling: bool = False  # whether chat takes only what Moonshot's own service does
 
     def check_model(self, name: str | None) -> None:
         """Clients that are given the checkpoint's path send that, so its last part counts too."""
@@ -54,10 +57,10 @@ class StreamOptions(BaseModel):
 
 async def read_body(http: HttpRequest) -> dict[str, Any]:
     """The JSON object, whatever the content type says, without the fields that are null."""
-    data = bytearray()
+    data, declared = bytearray(), int(http.headers.get("content-length", 0))
     async for piece in http.stream():
         data += piece
-        if len(data) > MAX_BODY_BYTES:
+        if max(len(data), declared) > MAX_BODY_BYTES:
             raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
     try:
         body = json.loads(data)
