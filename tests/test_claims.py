@@ -21,9 +21,14 @@ CHECKOUT = Checkout(Path(__file__).parents[1])
 PACKAGE = "kimi_k3_vl"
 
 # A part may import those to its right. The package's other modules are shared by all of them.
-ORDER = ("cli", "server", "chat", "runner", "routing", "targets", "layers", "ops", "csrc")
+ORDER = ("cli", "server", "runner", "chat", "routing", "targets", "layers", "ops", "csrc")
 # Parts beside that line: the highest part of it that each may import, and who may import it.
-BRANCHES = {"tooling": ("routing", {"cli"}), "trtllm": ("routing", set())}
+BRANCHES = {
+    "bench": ("runner", {"cli"}),
+    "chat": (None, {"cli", "server", "runner"}),
+    "tooling": ("routing", {"cli"}),
+    "trtllm": ("routing", set()),
+}
 STEP_KIND = {"num_contexts", "num_ctx_tokens", "cached_lens", "contexts", "classify", "StepKind"}
 
 each_target = pytest.mark.parametrize("target", routing.TARGETS)
@@ -86,12 +91,13 @@ def labels(function):
     return {"StepKind"} if function.name == "__init__" else set()
 
 
-def cells_in(value):
-    if isinstance(value, Cell):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from cells_in(item)
+def marks_and_parameters(value):
+    """Flattens marks, the parameters that they give, and the marks on those."""
+    yield value
+    if isinstance(value, pytest.Mark | pytest.MarkDecorator):
+        value = value.args
+    for item in value if isinstance(value, list | tuple) else ():
+        yield from marks_and_parameters(item)
 
 
 def test_the_target_directories_are_the_targets_that_routing_can_return():
@@ -138,6 +144,7 @@ def test_imports_point_one_way():
         ("runner.engine", "from kimi_k3_vl.targets.a import modeling"),
         ("runner.engine", "import tensorrt_llm"),
         ("trtllm.adapter", "from kimi_k3_vl.runner.llm import LLM"),
+        ("chat.parser", "from kimi_k3_vl.runner import request"),
         ("server.app", "from kimi_k3_vl.tooling import drift"),
     ],
 )
@@ -168,9 +175,10 @@ def test_an_op_has_cells_that_a_gpu_test_drives(op):
     for path in (CHECKOUT.root / "tests" / "ops").glob("test_*.py"):
         module = vars(importlib.import_module(f"tests.ops.{path.stem}"))
         for test in (value for name, value in module.items() if name.startswith("test_")):
-            marks = getattr(test, "pytestmark", [])
-            if any(mark.name == "gpu" for mark in marks):
-                driven.update(cells_in([mark.args for mark in marks]))
+            marks = [module.get("pytestmark"), getattr(test, "pytestmark", None)]
+            found = list(marks_and_parameters(marks))
+            if any(getattr(mark, "name", None) == "gpu" for mark in found):
+                driven.update(cell for cell in found if isinstance(cell, Cell))
     assert op.CELLS
     assert [cell.why for cell in op.CELLS if cell not in driven] == []
 

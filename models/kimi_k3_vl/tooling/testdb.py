@@ -37,7 +37,8 @@ class Condition:
         known = {name.lower(): str(fact) for name, fact in facts.items() if fact is not None}
         for name, (low, high) in self.ranges.items():
             if not low <= _number(known.get(name, "")) <= high:
-                yield f"{name} is {known.get(name, 'unknown')}, not within {low:g} to {high:g}"
+                span = f"at least {low:g}" if high == math.inf else f"within {low:g} to {high:g}"
+                yield f"{name} is {known.get(name, 'unknown')}, not {span}"
         for name, patterns in self.wildcards.items():
             if name not in known or not any(
                 fnmatch.fnmatchcase(known[name].lower(), pattern.lower()) for pattern in patterns
