@@ -27,7 +27,7 @@ BRANCHES = {
     "bench": ("runner", {"cli"}),
     "chat": (None, {"cli", "server", "runner"}),
     "tooling": ("routing", {"cli"}),
-    "trtllm": ("routing", set()),
+    "trtllm": ("routing", {"cli"}),
 }
 STEP_KIND = {"num_contexts", "num_ctx_tokens", "cached_lens", "contexts", "classify", "StepKind"}
 
