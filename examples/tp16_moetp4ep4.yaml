@@ -1,7 +1,7 @@
-# kimi-k3 serve MODEL --config examples/tp16_moetp4ep4.yaml
+# For `kimi-k3 serve MODEL --config FILE`, and for TensorRT-LLM: see docs/deployment.md.
 tensor_parallel_size: 16
-moe_tensor_parallel_size: 4      # 16 for tp16_moetp16ep1
-moe_expert_parallel_size: 4      # 1 for tp16_moetp16ep1
+moe_tensor_parallel_size: 4
+moe_expert_parallel_size: 4
 enable_attention_dp: false
 trust_remote_code: true
 max_batch_size: 8

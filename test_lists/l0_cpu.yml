@@ -15,5 +15,6 @@ l0_cpu:
   - tests/runner -m "not gpu" TIMEOUT (5)
   - tests/server -m "not gpu" TIMEOUT (5)
   - tests/tooling TIMEOUT (5)
+  - tests/trtllm -m "not gpu" TIMEOUT (5)
   - tests/gates/test_tp16_moetp4ep4.py -m "not gpu" TIMEOUT (5)
   - tests/gates/test_tp16_moetp16ep1.py -m "not gpu" TIMEOUT (5)

@@ -10,3 +10,4 @@ l0_gb200_multi_nodes:
   tests:
   - tests/gates/test_tp16_moetp4ep4.py -m multi_gpu TIMEOUT (15)
   - tests/gates/test_tp16_moetp16ep1.py -m multi_gpu TIMEOUT (15)
+  - tests/trtllm/test_real_host.py TIMEOUT (15)  # needs TensorRT-LLM

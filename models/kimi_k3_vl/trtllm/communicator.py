@@ -1,0 +1,38 @@
+"""The model's communicator, from the host's collectives."""
+
+# mypy: disable-error-code=import-not-found
+
+from typing import Any
+
+import torch
+from tensorrt_llm._torch.distributed import allgather
+from tensorrt_llm._utils import mpi_allgather
+from torch import Tensor
+
+from kimi_k3_vl import peer_memory
+from kimi_k3_vl.trtllm.settings import name_of
+
+
+class HostCommunicator:
+    """Routing admits tensor parallelism only, so MPI's ranks are the model's. Collective."""
+
+    def __init__(
+        self, model_config: Any, all_reduce: torch.nn.Module, device: torch.device
+    ) -> None:
+        self._mapping, self._all_reduce = model_config.mapping, all_reduce
+        self.rank: int = self._mapping.rank
+        self.size: int = self._mapping.tp_size
+        wanted = name_of(model_config.allreduce_strategy) != "nccl"
+        self.peer_memory = wanted and peer_memory.available(device, mpi_allgather)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._all_reduce(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return allgather(x[None], self._mapping, dim=0)
+
+    def connect(self, inbox: Tensor) -> list[Tensor]:
+        return peer_memory.connect(inbox, self.rank, mpi_allgather)
+
+    def hand_over(self) -> None:
+        """Each rank has a process and a stream to itself."""

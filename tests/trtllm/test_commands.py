@@ -1,0 +1,147 @@
+"""`kimi-k3 trtllm`, and the example files."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tensorrt_llm import _caches
+from tensorrt_llm._torch import distributed
+from tensorrt_llm._torch.models import modeling_kimi_k3_vl, modeling_utils
+
+from kimi_k3_vl import routing
+from kimi_k3_vl.cli.main import main
+from kimi_k3_vl.config import ARCHITECTURES, ModelConfig
+from kimi_k3_vl.options import Options
+from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE, check
+from tests import oracle
+from tests.runner.processes import KIMI_K3
+
+ROOT = Path(__file__).parents[2]
+STAND_IN = Path(__file__).with_name("stand_in")
+
+# What trtllm-serve does with --custom_module_dirs, and what a fresh worker is then told.
+DRIVER = """
+import importlib, json, os, pathlib, sys
+from tensorrt_llm._torch.models import modeling_utils
+entry = pathlib.Path(sys.argv[sys.argv.index("--custom_module_dirs") + 1])
+sys.path.insert(0, str(entry.parent))
+importlib.import_module(entry.name)
+modules = json.dumps(modeling_utils.export_external_model_modules())
+os.execv(sys.executable, [sys.executable, "-c", sys.argv[1], modules])
+"""
+WORKER = """
+import json, sys
+from tensorrt_llm._torch.models import modeling_utils
+modules = json.loads(sys.argv[1])
+modeling_utils.register_external_model_modules(modules)
+assert "kimi_k3_vl" not in sys.modules
+print(json.dumps({n: modeling_utils.get_registered_model_class(n).__module__ for n in modules}))
+"""
+ECHO = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
+
+
+def program(folder, name, text):
+    (folder / name).write_text(f"#!{sys.executable}\n{text}")
+    (folder / name).chmod(0o755)
+
+
+def run(command, folder, **variables):
+    """With the programs in `folder`, and the stand-in as the installed host."""
+    environment = {k: v for k, v in os.environ.items() if not k.endswith("MODELING_V2")} | {
+        "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join([str(STAND_IN), *sys.path]),
+    }
+    reply = subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+    assert reply.returncode == 0, reply.stdout + reply.stderr
+    return reply.stdout
+
+
+def test_a_worker_of_a_launched_host_finds_the_factory_by_its_modules_name(tmp_path):
+    program(tmp_path, "trtllm-serve", DRIVER)
+    command = [*KIMI_K3, "trtllm", "launch", "trtllm-serve", WORKER]
+    found = json.loads(run(command, tmp_path, TRTLLM_MODELING_V2="require"))
+    assert found == dict.fromkeys(ARCHITECTURES, "kimi_k3_vl.trtllm.factory")
+
+
+@pytest.mark.parametrize(("given", "mode"), [(" Require", "require"), ("", "off")])
+def test_launch_hides_the_variable_from_the_host_and_leaves_off_without_the_adapter(
+    tmp_path, given, mode
+):
+    program(tmp_path, "trtllm-llmapi-launch", ECHO)
+    host = ["trtllm-serve", "a model", "--config", "k3.yaml", "--help"]
+    command = [*KIMI_K3, "trtllm", "launch", "trtllm-llmapi-launch", *host]
+    arguments, environment = json.loads(run(command, tmp_path, TRTLLM_MODELING_V2=given))
+    assert arguments[:6] == host + ["--custom_module_dirs"] * (mode != "off")
+    assert environment[OWN_MODE_VARIABLE] == mode
+    assert routing.MODE_VARIABLE not in environment
+
+
+@pytest.mark.parametrize(
+    ("command", "mode", "message"),
+    [
+        ([], "auto", "must run trtllm-serve or trtllm-bench"),
+        (["python", "script.py"], "auto", "must run trtllm-serve or trtllm-bench"),
+        (["trtllm-llmapi-launch", "trtllm-serve"], "auto", "trtllm-llmapi-launch was not found"),
+        (["trtllm-serve"], "on", "TRTLLM_MODELING_V2 is 'on'"),
+    ],
+)
+def test_launch_says_why_it_cannot(command, mode, message, tmp_path, monkeypatch, capsys):
+    program(tmp_path, "trtllm-serve", ECHO)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv(routing.MODE_VARIABLE, mode)
+    monkeypatch.setattr(os, "execvpe", lambda *arguments: pytest.fail(f"ran {arguments[1]}"))
+    assert main(["trtllm", "launch", *command]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_check_passes_a_host_that_has_everything(tmp_path):
+    assert "stand-in has every name" in run([*KIMI_K3, "trtllm", "check"], tmp_path)
+
+
+def test_check_lists_all_that_differs(monkeypatch, capsys):
+    monkeypatch.delattr(modeling_kimi_k3_vl, "KimiK3VisionModel")
+    monkeypatch.delattr(_caches.KimiK3HybridCacheManager, "get_buffers")
+    monkeypatch.setattr(distributed, "allgather", lambda input, mapping, axis: None)
+    assert check.main() == 1
+    _, *lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 3
+    assert lines[0].endswith("distributed.allgather does not take dim")
+    assert "KimiK3VisionModel cannot be imported" in lines[1]
+    assert lines[2].endswith("KimiK3HybridCacheManager has no get_buffers")
+
+
+def test_check_notices_a_registry_that_keeps_the_built_in_class(monkeypatch, capsys):
+    built_in = modeling_kimi_k3_vl.KimiK3ForConditionalGeneration
+    monkeypatch.setattr(modeling_utils, "get_registered_model_class", lambda name: built_in)
+    assert check.main() == 1
+    assert "does not resolve KimiK3ForConditionalGeneration" in capsys.readouterr().out
+
+
+def test_check_says_how_to_install_a_missing_host(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
+    assert check.main() == 2
+    assert "pip install '.[trtllm]'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("target", ["tp16_moetp4ep4", "tp16_moetp16ep1"])
+def test_an_example_file_routes_to_the_target_that_it_is_named_after(target):
+    options = Options.load(ROOT / "examples" / f"{target}.yaml")
+    deployment = options.deployment(ModelConfig.load(oracle.HERE / "heads128"), "sm_100")
+    assert routing.route(deployment).target == target
+    assert options.modeling_v2 is None  # which TensorRT-LLM would take for its own targets
+
+
+@pytest.mark.parametrize(
+    ("engine", "start"),
+    [("trtllm", "trtllm launch trtllm-llmapi-launch trtllm-serve"), ("embedded", "serve")],
+)
+def test_the_slurm_script_starts_either_host_with_the_same_file(tmp_path, engine, start):
+    program(tmp_path, "srun", ECHO)
+    script = ["bash", ROOT / "examples" / "serve.sbatch", "/k3", "k3.yaml", "--port", "9"]
+    arguments, environment = json.loads(run(script, tmp_path, ENGINE=engine))
+    command = " ".join(arguments[arguments.index("kimi-k3") :])
+    assert command == f"kimi-k3 {start} /k3 --config k3.yaml --port 9"
+    assert environment[routing.MODE_VARIABLE] == "require"
