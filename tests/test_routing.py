@@ -84,7 +84,6 @@ def test_a_matching_deployment_gets_its_target(mode, changes, name):
         ({"tp_size": 8, "moe_tp_size": 2}, "tensor_parallel_size is 8; set it to 16"),
         ({"num_experts": 34}, "num_experts is 34; use a checkpoint in which it is a multiple of 4"),
         ({"expert_width": 160}, "moe_intermediate_size is 160; .* a multiple of 128"),
-        ({"block_reuse": True}, "enable_block_reuse is true; set it to false"),
         ({"speculation": "DSpark"}, "decoding_type is DSpark; remove speculative_config"),
     ],
 )

@@ -44,7 +44,7 @@ class _Section(BaseModel):
 
 class CudaGraphConfig(_Section):
     batch_sizes: list[Count] | None = None
-    max_batch_size: Annotated[int, Field(ge=0)] = 0  # 0 is the engine's max_batch_size
+    max_batch_size: Annotated[int, Field(ge=0)] = 0  # 0 leaves it to the host
     enable_padding: bool = True
 
 
@@ -52,6 +52,7 @@ class KvCacheConfig(_Section):
     dtype: Annotated[Literal["auto", "bfloat16", "fp8", "nvfp4"], AnyCase] = "auto"
     tokens_per_block: Count = TOKENS_PER_PAGE
     enable_block_reuse: bool = False
+    max_state_snapshots: Count | None = None
     use_kv_cache_manager_v2: Annotated[bool | Literal["auto"], AnyCase] = "auto"
     mamba_ssm_cache_dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = (
         "auto"
@@ -81,6 +82,7 @@ class Options(_Section):
     backend: Annotated[Literal["pytorch"], AnyCase] = "pytorch"
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
     load_format: Annotated[Literal["auto", "dummy"], AnyCase] = "auto"
+    loopback: bool = False
     tokenizer: Path | None = None
     allowed_media_domains: Annotated[list[str], BeforeValidator(_names)] = []
     allowed_local_media_path: Annotated[Path | None, BeforeValidator(lambda p: p or None)] = None

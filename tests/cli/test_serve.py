@@ -15,8 +15,14 @@ from tests import oracle
 from tests.chat.support import image_part, user, write_vocabulary
 from tests.runner.processes import KIMI_K3, mpiexec, started
 from tests.runner.support import prompt_ids
+from tests.server.support import complete
 
 SHORT, WANT = prompt_ids("tiny", "short"), oracle.expected("tiny")
+
+
+def client_of(process):
+    url = next(m[1] for line in process.stdout if (m := re.search(r"tiny at (\S+)", line)))
+    return httpx.Client(base_url=url, timeout=60, trust_env=False)
 
 
 def test_the_first_run_example_gets_a_reply_from_a_target():
@@ -50,6 +56,58 @@ def test_under_mpi_one_port_is_served_in_bf16_and_sigterm_lets_a_stream_finish(m
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("1 / 0", "the engine failed: rank 1: division by zero"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "a rank has stalled for 4 s"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", None),  # the launcher ends rank 0 at once
+    ],
+    ids=["raises", "stalls", "dies"],
+)
+def test_a_rank_that_fails_ends_the_open_requests_and_the_job(fault, message):
+    serve = ["serve", oracle.checkpoint("tiny"), "--tp_size", 2, "--port", 0, "--stall_timeout", 4]
+    serve += ["--set", "dtype=float32"]
+    faulty = "import os, signal; from kimi_k3_vl.cli.main import main; "
+    faulty += "from kimi_k3_vl.layers.model import KimiK3; "
+    faulty += f"KimiK3.forward = lambda *_: {fault}; main()"
+    ranks = [*mpiexec(1), *KIMI_K3, *serve, ":", "-n", 1, sys.executable, "-c", faulty, *serve]
+    with started(ranks) as process, client_of(process) as client:
+        if message:
+            response = client.post("/v1/completions", json={"prompt": SHORT})
+            assert response.status_code == 500 and message in response.text
+            assert client.get("/health").status_code == 503
+        else:
+            with pytest.raises(httpx.TransportError):
+                client.post("/v1/completions", json={"prompt": SHORT})
+        assert process.wait() != 0
+
+
+@pytest.mark.timeout(120)
+def test_ranks_that_disagree_on_the_target_stop_at_start_and_say_so():
+    serve = [*KIMI_K3, "serve", oracle.HERE / "tiny", "--tp_size", 2, "--port", 0]
+    first, second = (["env", f"TRTLLM_MODELING_V2={mode}", *serve] for mode in ("off", "auto"))
+    with started([*mpiexec(1), *first, ":", "-n", 1, *second]) as process:
+        output, _ = process.communicate()
+    assert process.returncode == 2
+    assert output.count("option modeling_v2 is off on rank 0, but auto on rank 1") == 1
+
+
+@pytest.mark.timeout(120)
+def test_loopback_serves_one_rank_of_a_target_from_a_config_alone():
+    serve = ["serve", oracle.HERE / "tiny", "--loopback", "--port", 0]
+    serve += ["--set", "load_format=dummy", "--set", "dtype=float32"]
+    with started([*KIMI_K3, *serve]) as process:
+        summary = next(line for line in process.stdout if " target " in line)
+        assert "tp16_moetp4ep4 on cpu in float32, 1 of 16 ranks in loopback" in summary
+        with client_of(process) as client:
+            body = {"prompt": SHORT, "max_tokens": 3, "ignore_eos": True}
+            assert len(complete(client, **body)["choices"][0]["token_ids"]) == 3
+        process.terminate()
+        assert process.wait() == 0
+
+
+@pytest.mark.timeout(120)
 def test_the_flags_that_restrict_and_allow_reach_the_server(tmp_path):
     serve = ["serve", oracle.checkpoint("tiny"), "--port", 0, "--set", "dtype=float32"]
     serve += ["--tokenizer", write_vocabulary(tmp_path), "--api-key", "key", "--fixed_sampling"]
@@ -80,6 +138,9 @@ def test_a_taken_port_is_found_before_the_checkpoint_is_read(capsys):
     ("line", "message"),
     [
         ("serve nowhere --port 0", "nowhere is not a folder"),
+        ("serve --port 0", "give MODEL, the checkpoint's folder, or --loopback"),
+        ("serve nowhere --max_queue_size -1", "--max_queue_size must be 0 or more"),
+        ("serve --loopback --set dtype=float32", "a real-size rank runs only on a GPU"),
         ("serve nowhere --port 70000", "from 0 to 65535"),
         ("serve nowhere --config missing.yaml", "cannot read missing.yaml"),
         ("serve nowhere --tp_size two", "tensor_parallel_size is 'two'"),

@@ -1,7 +1,6 @@
 """What the tests of the runner and the server share."""
 
 import math
-import random
 
 import torch
 
@@ -46,9 +45,34 @@ def assert_continues_as_the_oracle(output, case, name):
 
 
 def make_request(tokens, max_len=1 << 20, end_ids=(), **params):
-    rng = random.Random(params.get("seed"))
     params = SamplingParams(**params)
-    return Request(list(tokens), len(tokens), max_len, params, frozenset(end_ids), rng)
+    return Request(list(tokens), len(tokens), max_len, params, frozenset(end_ids), str(params.seed))
+
+
+class Script:
+    """A constraint that makes a request generate the given tokens."""
+
+    def __init__(self, tokens):
+        self.tokens = list(tokens)
+
+    def mask(self, logits):
+        logits[self.tokens[0]] += 1000
+
+    def advance(self, token):
+        del self.tokens[0]
+
+
+def assert_all_free(scheduler, limits):
+    pools = scheduler.slots, scheduler.snapshots, scheduler.pages
+    assert scheduler.idle
+    assert [len(pool.free) for pool in pools] == [limits.slots, limits.snapshots, limits.pages]
+
+
+def record_plans(engine):
+    """Grows by each plan that is run."""
+    plans, run = [], engine.worker.run
+    engine.worker.run = lambda plan: plans.append(plan) or run(plan)
+    return plans
 
 
 def request_memory(worker):

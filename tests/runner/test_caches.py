@@ -56,6 +56,12 @@ def test_no_more_pages_are_taken_than_a_full_batch_can_use():
     assert limits(1, 140 << 30, max_seq_len=100).pages == 4 * 2
 
 
+def test_snapshots_take_their_memory_from_the_pages():
+    cache = {"free_gpu_memory_fraction": 0.5, "enable_block_reuse": True, "max_state_snapshots": 6}
+    chosen = limits(1, 2 * (11 * SLOT_BYTES + 101 * PAGE_BYTES), kv_cache_config=cache)
+    assert (chosen.slots, chosen.snapshots, chosen.pages) == (4, 6, 100)
+
+
 def test_limits_that_do_not_fit_are_refused_with_what_does():
     with pytest.raises(ConfigError, match="max_seq_len is 200, but the cache holds 128 tokens"):
         limits(1, None, max_seq_len=200, kv_cache_config={"max_tokens": 128})

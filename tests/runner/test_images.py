@@ -18,15 +18,15 @@ def image_prompt(case):
 
 
 def forced_logits(engine, case, count, preempt_after=None):
-    """The logits before each of the oracle's tokens, which take the place of the sampled ones."""
+    """The logits before each of the oracle's tokens, which the request is made to choose."""
     rows, album, prompt = [], engine.images.album(), image_prompt(case)
     for file in prompt["multi_modal_data"]["image"]:
         album.add(Field(file))
     (request,) = engine.prepare(prompt["prompt_token_ids"], support.greedy(count), album)
+    request.constraint = support.Script(oracle.expected(case)["image.greedy_ids"].tolist())
     engine.add(request)
     while not engine.scheduler.idle:
         for _, token in engine.step():
-            request.tokens[-1] = int(oracle.expected(case)["image.greedy_ids"][len(rows)])
             rows.append(token.logits)
             if len(rows) == preempt_after:
                 engine.scheduler.remove(request)

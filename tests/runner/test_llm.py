@@ -43,13 +43,35 @@ def test_more_prompts_than_slots_come_back_in_order(llm):
     oracle.assert_rows_within(logits, WANT["short.logits"], oracle.FP32_LIMIT)
 
 
-def test_a_preempted_request_continues_as_if_undisturbed():
-    with fp32_llm(kv_cache_config={"max_tokens": 256}) as llm:
-        plans, run = [], llm.engine.worker.run
-        llm.engine.worker.run = lambda plan: plans.append(plan) or run(plan)
+@pytest.mark.parametrize(("overlap", "resumed"), [(True, 154), (False, 155)])
+def test_a_preempted_request_continues_as_if_undisturbed(overlap, resumed):
+    with fp32_llm(
+        kv_cache_config={"max_tokens": 256}, disable_overlap_scheduler=not overlap
+    ) as llm:
+        plans = support.record_plans(llm.engine)
         _, result = llm.generate([LONG[:60], LONG], [greedy(8), greedy(16)])
-    assert [len(row.tokens) for plan in plans for row in plan.contexts] == [60, 150, 155]
+    assert [len(row.tokens) for plan in plans for row in plan.contexts] == [60, 150, resumed]
+    assert any(plan.sources for plan in plans) == overlap
     assert_continues_as_the_oracle(result.outputs[0], "tiny", "long")
+
+
+def test_a_preempted_request_keeps_its_draws_and_its_penalties():
+    params = SamplingParams(max_tokens=10, temperature=2, seed=3, frequency_penalty=1)
+    with fp32_llm(kv_cache_config={"max_tokens": 256}) as llm:
+        alone = llm.generate(LONG, params).outputs[0].token_ids
+        _, result = llm.generate([LONG[:60], LONG], [greedy(8), params])
+    assert llm.engine.scheduler.preemptions == 1
+    assert result.outputs[0].token_ids == alone
+
+
+def test_a_step_is_started_before_the_token_that_it_continues_has_reached_the_host():
+    with fp32_llm() as llm:
+        engine, plans = llm.engine, support.record_plans(llm.engine)
+        engine.add(engine.prepare(SHORT, greedy(3))[0])
+        returned = [[token.id for _, token in engine.step()] for _ in range(4)]
+    assert returned == [[], *([token] for token in GREEDY[:3])]
+    rows = [(plan.sources, plan.rows[0].tokens) for plan in plans]
+    assert rows == [([], SHORT), ([0], [0]), ([0], [0])]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +181,9 @@ def test_a_request_whose_state_turns_nan_fails_alone(llm):
     engine.step()
     slot = engine.scheduler.running[requests[0]].slot
     next(support.request_memory(engine.worker))[slot - 1] = torch.nan
-    assert isinstance(dict(engine.step())[requests[0]], GenerationError)
-    engine.step()
+    results = [result for _ in range(3) for result in engine.step()]
+    first, error = (result for request, result in results if request is requests[0])
+    assert first.id == GREEDY[0] and "not finite" in str(error)
     assert requests[1].tokens == SHORT + GREEDY[:3]
-    assert engine.scheduler.idle
+    support.assert_all_free(engine.scheduler, engine.limits)
+    assert_continues_as_the_oracle(llm.generate(SHORT, greedy(2)).outputs[0], "tiny", "short")

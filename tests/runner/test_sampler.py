@@ -1,20 +1,27 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 
 from kimi_k3_vl import SamplingParams
 from kimi_k3_vl.runner.request import GenerationError
-from kimi_k3_vl.runner.sampler import sample
+from kimi_k3_vl.runner.sampler import Sample
 from tests.runner.support import make_request
 
 PROBABILITIES = [0.1, 0.4, 0.2, 0.3]
 LOGITS = torch.tensor(PROBABILITIES).log() + 5
 
 
+def sample(logits, requests):
+    return list(map(Sample(logits, requests).result, range(len(requests))))
+
+
 def draw(request, count=1, logits=LOGITS):
-    return [token.id for token in sample(logits.expand(count, -1), [request] * count)]
+    """The tokens of `count` requests that differ only in their seeds."""
+    requests = [replace(request, seed=f"{request.seed}/{n}") for n in range(count)]
+    return [token.id for token in sample(logits.expand(count, -1), requests)]
 
 
 class Allow:
@@ -52,10 +59,26 @@ def test_tokens_follow_the_distribution_that_the_parameters_define(params, weigh
         assert abs(counts[token] - draws * p) <= 4 * math.sqrt(draws * p * (1 - p))
 
 
-def test_a_seeded_request_does_not_depend_on_its_neighbours():
-    alone = draw(make_request([0], temperature=1, seed=7), 50)
-    batch = [make_request([0], temperature=1), make_request([0], temperature=1, seed=7)]
-    assert [sample(LOGITS.expand(2, -1), batch)[1].id for _ in range(50)] == alone
+@pytest.mark.parametrize("params", [{"temperature": 1}, {"top_p": 0.999}])
+def test_a_vocabulary_of_several_scan_blocks_keeps_its_distribution(params):
+    logits, places = torch.full([700], -math.inf), [0, 255, 256, 699]
+    logits[places] = LOGITS
+    counts = Counter(draw(make_request([0], seed=0, **params), 2000, logits))
+    assert sorted(counts) == places
+    assert [counts[token] / 2000 for token in places] == pytest.approx(PROBABILITIES, abs=0.04)
+
+
+def test_a_seeded_request_draws_anew_for_each_token_whatever_its_neighbours_are():
+    def tokens(*neighbours):
+        request = make_request([0], temperature=1, seed=7)
+        for _ in range(50):
+            batch = [*neighbours, request]
+            request.tokens.append(sample(LOGITS.expand(len(batch), -1), batch)[-1].id)
+        return request.tokens[1:]
+
+    others = make_request([0], top_k=2), None, make_request([0], temperature=2, logit_bias={0: 9})
+    assert tokens() == tokens(*others)
+    assert set(tokens()) == {0, 1, 2, 3}
 
 
 @pytest.mark.parametrize(

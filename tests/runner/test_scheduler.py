@@ -4,7 +4,7 @@ import pytest
 
 from kimi_k3_vl.runner.plan import RESERVED, Limits
 from kimi_k3_vl.runner.scheduler import Scheduler
-from tests.runner.support import make_request
+from tests.runner.support import assert_all_free, make_request
 
 
 def scheduler_with(lengths, slots=4, pages=16, budget=64, chunked=True):
@@ -17,9 +17,9 @@ def scheduler_with(lengths, slots=4, pages=16, budget=64, chunked=True):
 
 def step(scheduler):
     """The lengths of the contexts, and the number of generation rows."""
-    plan, ready = scheduler.schedule()
-    for request in ready.values():
-        request.tokens.append(0)
+    plan, seats = scheduler.schedule()
+    for seat in seats:
+        seat.request.tokens += [] if seat.prefilling else [0]
     return [len(row.tokens) for row in plan.contexts], len(plan.generations)
 
 
@@ -46,42 +46,100 @@ def test_a_request_waits_for_a_slot_and_takes_the_first_that_is_freed():
 
 
 def test_the_newest_request_gives_up_its_pages_and_is_prefilled_again():
-    scheduler, requests = scheduler_with([64, 10], pages=2, budget=128)
-    assert [step(scheduler) for _ in range(2)] == [([64, 10], 0), ([], 1)]
+    scheduler, requests = scheduler_with([63, 10], pages=2, budget=128)
+    assert [step(scheduler) for _ in range(3)] == [([63, 10], 0), ([], 2), ([], 1)]
     scheduler.remove(requests[0])
-    assert step(scheduler) == ([11], 0)
+    assert step(scheduler) == ([12], 0)
 
 
-@pytest.mark.parametrize("seed", range(20))
+def test_a_prompt_that_ends_a_page_waits_until_there_is_a_page_for_its_reply():
+    scheduler, _ = scheduler_with([10, 64], pages=2, budget=128)
+    assert [step(scheduler) for _ in range(2)] == [([10], 0), ([], 1)]
+
+
+class Machine:
+    """A model whose state is the tokens that it has read, and whose next token is their hash."""
+
+    def __init__(self):
+        self.states, self.cache, self.sampled = {}, {}, []
+
+    def run(self, plan):
+        for source, target in plan.restores:
+            self.states[target] = self.states[source]
+        fed = [[self.sampled[source]] for source in plan.sources]
+        inputs = [row.tokens for row in plan.contexts] + (
+            fed or [r.tokens for r in plan.generations]
+        )
+        for row, tokens in zip(plan.rows, inputs, strict=True):
+            assert RESERVED not in (row.slot, *row.pages)
+            self.states[row.slot] = (self.states[row.slot] if row.cached else ()) + tuple(tokens)
+            for position, token in enumerate(tokens, row.cached):
+                self.cache[row.pages[position // 64], position % 64] = token
+        for row in plan.rows:
+            paged = tuple(self.cache[row.pages[p // 64], p % 64] for p in range(row.end))
+            assert paged == self.states[row.slot]
+        for source, target in plan.saves:
+            self.states[target] = self.states[source]
+        self.sampled = [next_token(self.states[row.slot]) for row in plan.rows]
+        return self.sampled
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 1000
+
+
+def assert_accounted_for(scheduler, limits):
+    seats = scheduler.running.values()
+    slots = [seat.slot for seat in seats] + [s for seat in seats for s in seat.saving.values()]
+    slots += [*scheduler.slots.free, *scheduler.snapshots.free]
+    assert sorted(slots) == list(range(1, 1 + limits.slots + limits.snapshots))
+    pages = [*{page for seat in seats for page in seat.pages}, *scheduler.pages.free]
+    assert sorted(pages) == list(range(1, 1 + limits.pages))
+
+
+@pytest.mark.parametrize("seed", range(24))
 def test_under_random_load_every_row_finds_its_own_history_and_everything_is_freed(seed):
     rng = random.Random(seed)
-    chunked, budget = seed % 2 == 0, rng.choice([4, 70, 300])
-    scheduler = Scheduler(Limits(4, 5, 320, budget), chunked)
-    arrivals = []
-    for _ in range(30):
-        length = rng.randint(1, 200 if chunked else min(budget, 200))
-        tokens = [rng.getrandbits(30) for _ in range(length)]
-        arrivals.append(make_request(tokens, max_len=length + rng.randint(1, 120)))
-    states, cache = {}, {}
-    while arrivals or not scheduler.idle:
-        if arrivals and (scheduler.idle or rng.random() < 0.2):
-            scheduler.add(arrivals.pop())
-        plan, ready = scheduler.schedule()
-        assert 0 < sum(len(row.tokens) for row in plan.rows) <= budget
+    chunked, overlap, snapshots = seed % 2 == 0, seed % 8 < 6, (0, 2, 8)[seed % 3]
+    limits = Limits(4, 6, 320, rng.choice([7, 70, 300]) if chunked else 200, snapshots)
+    scheduler, machine = Scheduler(limits, chunked), Machine()
+    requests, flight = [], []
+
+    def arrive():
+        earlier = rng.choice(requests[-4:]).tokens if requests else []
+        tokens = earlier[: rng.choice([0, 64, 150, 190])] + [rng.randrange(1000)] * rng.randint(
+            0, 70
+        )
+        tokens = tokens[:200] or [1]
+        requests.append(make_request(tokens, max_len=len(tokens) + rng.randint(1, 100)))
+        scheduler.add(requests[-1])
+
+    def land():
+        for row, seat, token, is_sampled in flight:
+            if scheduler.holds(seat):
+                scheduler.commit(seat, row.end)
+                if is_sampled:
+                    assert token == next_token(seat.request.tokens)
+                    seat.request.tokens.append(token)
+                if len(seat.request.tokens) == seat.request.max_len:
+                    scheduler.remove(seat.request)
+        flight.clear()
+
+    while len(requests) < 30 or not scheduler.idle:
+        if len(requests) < 30 and (scheduler.idle or rng.random() < 0.05):
+            arrive()
+        plan, seats = scheduler.schedule()
+        assert seats or flight
+        assert sum(len(row.tokens) for row in plan.rows) <= limits.max_num_tokens
         assert all(len(row.tokens) == 1 and row.cached for row in plan.generations)
-        for row in plan.rows:
-            assert RESERVED not in (row.slot, *row.pages)
-            states[row.slot] = (states[row.slot] if row.cached else []) + row.tokens
-            for position, token in enumerate(row.tokens, row.cached):
-                cache[row.pages[position // 64], position % 64] = token
-        for index, request in ready.items():
-            row = plan.rows[index]
-            paged = [cache[row.pages[p // 64], p % 64] for p in range(len(request.tokens))]
-            assert states[row.slot] == paged == request.tokens
-            request.tokens.append(rng.getrandbits(30))
-            if len(request.tokens) == request.max_len:
-                scheduler.remove(request)
+        tokens = machine.run(plan) if seats else []
+        land()
+        flight += zip(plan.rows, seats, tokens, [not s.prefilling for s in seats], strict=True)
+        if not overlap:
+            land()
         if rng.random() < 0.01 and not scheduler.idle:
             scheduler.remove(rng.choice([*scheduler.running, *scheduler.waiting]))
-    assert sorted(scheduler.free_slots) == [1, 2, 3, 4]
-    assert sorted(scheduler.free_pages) == [1, 2, 3, 4, 5]
+        assert_accounted_for(scheduler, limits)
+    assert_all_free(scheduler, limits)
+    assert scheduler.preemptions
+    assert any(request.cached_tokens for request in requests) == bool(snapshots)

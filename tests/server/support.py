@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from kimi_k3_vl.server.app import Server, bind
 
@@ -24,6 +25,12 @@ def serving(engine, name="k3", **settings):
         finally:
             server.stop()
             thread.join(60)
+
+
+def metrics(client):
+    """Each sample's value, by its name and its labels' values."""
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {" ".join([s.name, *s.labels.values()]): s.value for f in families for s in f.samples}
 
 
 def complete(client, **body):

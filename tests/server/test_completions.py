@@ -8,12 +8,13 @@ import pytest
 
 from kimi_k3_vl.server import protocol
 from tests import oracle
-from tests.runner.support import fp32_llm, prompt_ids
+from tests.runner.support import Script, assert_all_free, fp32_llm, prompt_ids
 from tests.server.support import complete, serving, stream
 
 SHORT, WANT = prompt_ids("tiny", "short"), oracle.expected("tiny")
 GREEDY = WANT["short.greedy_ids"].tolist()
 EOS, TOKENIZER_EOS = 482, 481
+COLD = {"prompt_tokens_details": {"cached_tokens": 0}}
 
 
 @pytest.fixture(scope="module")
@@ -39,16 +40,6 @@ def client(engine):
 def say(engine, monkeypatch):
     """Makes the next requests generate the given bytes, then the end token."""
 
-    class Script:
-        def __init__(self, tokens):
-            self.tokens = tokens
-
-        def mask(self, logits):
-            logits[self.tokens[0]] += 1000
-
-        def advance(self, token):
-            del self.tokens[0]
-
     def say(data, add=engine.add):
         def scripted(request):
             request.constraint = Script([*data, EOS])
@@ -71,7 +62,12 @@ def test_token_ids_continue_as_the_oracle_with_its_logprobs(client):
     (choice,) = body["choices"]
     assert (choice["prompt_token_ids"], choice["token_ids"]) == (SHORT, GREEDY[:4])
     assert (body["object"], choice["finish_reason"]) == ("text_completion", "length")
-    assert body["usage"] == {"prompt_tokens": 12, "completion_tokens": 4, "total_tokens": 16}
+    assert body["usage"] == {
+        "prompt_tokens": 12,
+        "completion_tokens": 4,
+        "total_tokens": 16,
+        **COLD,
+    }
     best = WANT["short.greedy_logits"][:4].log_softmax(-1).topk(2).values.tolist()
     assert choice["logprobs"]["token_logprobs"] == pytest.approx([b[0] for b in best], abs=1e-3)
     for top, want in zip(choice["logprobs"]["top_logprobs"], best, strict=True):
@@ -94,7 +90,12 @@ def test_text_is_encoded_and_several_prompts_each_get_n_choices(client):
     assert [choice["index"] for choice in choices] == [0, 1, 2, 3]
     assert [c["prompt_token_ids"] for c in choices] == [[104, 195, 169]] * 2 + [SHORT] * 2
     assert [choice["token_ids"] for choice in choices[2:]] == [GREEDY[:1]] * 2
-    assert body["usage"] == {"prompt_tokens": 15, "completion_tokens": 4, "total_tokens": 19}
+    assert body["usage"] == {
+        "prompt_tokens": 15,
+        "completion_tokens": 4,
+        "total_tokens": 19,
+        **COLD,
+    }
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,7 @@ def test_a_client_that_leaves_frees_its_request(client, engine, monkeypatch, str
     assert added.wait(60)
     connection.close()
     assert aborted.wait(60)
-    assert engine.scheduler.idle and len(engine.scheduler.free_pages) == engine.limits.pages
+    assert_all_free(engine.scheduler, engine.limits)
 
 
 def test_a_request_that_fails_gets_an_error_and_the_next_is_served(client, say):
@@ -210,11 +211,8 @@ def test_a_request_that_fails_gets_an_error_and_the_next_is_served(client, say):
     assert complete(client, prompt=[1])["choices"][0]["text"] == "ok"
 
 
-def test_a_checkpoint_without_a_tokenizer_serves_ids_and_a_failed_engine_says_why():
+def test_a_checkpoint_without_a_tokenizer_serves_ids():
     with fp32_llm() as llm, serving(llm.engine) as client:
         assert complete(client, prompt=SHORT, max_tokens=2)["choices"][0]["token_ids"] == GREEDY[:2]
         response = client.post("/v1/completions", json={"prompt": "hello"})
         assert response.status_code == 400 and "send token ids" in response.text
-        llm.engine.worker.models[0].forward = lambda batch, caches: 1 / 0
-        response = client.post("/v1/completions", json={"prompt": SHORT})
-        assert response.status_code == 500 and "the engine failed: division" in response.text

@@ -88,6 +88,23 @@ def test_replies_from_graphs_on_memory_full_of_nan_are_within_the_oracles_limits
         oracle.assert_rows_within(rows, want, 0.30, median=0.02)
 
 
+def test_sampling_between_overlapped_graphs_gives_the_tokens_of_steps_that_wait(
+    engine, client, monkeypatch
+):
+    def replies():
+        prompt = support.prompt_ids(CASE, "short")
+        fixed = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True, "seed": 1, "n": 2}
+        fields = {}, {"temperature": 2}, {"temperature": 2, "top_p": 0.9, "frequency_penalty": 1}
+        bodies = [complete(client, logprobs=1, **fixed, **each) for each in fields]
+        return [[choice["token_ids"] for choice in body["choices"]] for body in bodies]
+
+    overlapped = replies()
+    waiting = engine.options.model_copy(update={"disable_overlap_scheduler": True})
+    monkeypatch.setattr(engine, "options", waiting)
+    assert overlapped == replies()
+    assert overlapped[1][0] != overlapped[1][1]
+
+
 def test_a_served_decode_step_is_one_graph_of_kernels(client, replays):
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         # The prompt is too long for a small step, so its prefill launches no decode attention.

@@ -1,4 +1,4 @@
-"""Benchmarks of one real-size rank."""
+"""Benchmarks of one real-size rank, and of a running server."""
 
 from pathlib import Path
 

@@ -1,15 +1,14 @@
-"""`kimi-k3 bench step`: the time of one rank's decode step."""
+"""`kimi-k3 bench`: the time of one rank's decode step, and what a server's clients see."""
 
 import argparse
+import asyncio
 import json
+import os
 import re
 from pathlib import Path
 
-import torch
-
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
-from kimi_k3_vl.bench.step import RankBench
 from kimi_k3_vl.config import ConfigError, ModelConfig
 
 _COLUMNS = (
@@ -30,25 +29,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--collectives", action="store_true", help="exchange as ranks without peer memory do"
     )
     step.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
+    serve = benchmarks.add_parser("serve", help="a running server, as streaming clients see it")
+    serve.add_argument("--host", default="localhost")
+    serve.add_argument("--port", type=int, default=8000)
+    serve.add_argument("--api_key", "--api-key", default=os.environ.get("KIMI_K3_API_KEY"))
+    serve.add_argument("--random-input-len", type=_count, default=1024, metavar="N")
+    serve.add_argument("--random-output-len", type=_count, default=128, metavar="N")
+    serve.add_argument("--max-concurrency", type=_count, default=1, metavar="N")
+    serve.add_argument("--num-prompts", type=_count, metavar="N", help="default: 5 for each client")
+    serve.add_argument("--temperature", type=float, default=0.0)
+    serve.add_argument("--top-p", type=float, default=1.0)
+    serve.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
 def run(args: argparse.Namespace) -> int:
-    config = ModelConfig.load(args.model)
-    steps = [_step(text, args.context, config) for text in args.steps.split(",")]
     if args.json and not args.json.parent.is_dir():
         raise ConfigError(f"--json: there is no folder {args.json.parent}")
+    return _run_serve(args) if args.benchmark == "serve" else _run_step(args)
+
+
+def _run_serve(args: argparse.Namespace) -> int:
+    from kimi_k3_vl.bench.serve import measure
+
+    host, clients = f"[{args.host}]" if ":" in args.host else args.host, args.max_concurrency
+    sizes = args.random_input_len, args.random_output_len, args.num_prompts or 5 * clients, clients
+    sampling = {"temperature": args.temperature, "top_p": args.top_p}
+    result = asyncio.run(measure(f"http://{host}:{args.port}", *sizes, args.api_key, **sampling))
+    for name, value in result.items():
+        print(f"{name:24}{round(value, 3):>12}")
+    if args.json:
+        args.json.write_text(json.dumps(result, indent=1) + "\n")
+    return 0
+
+
+def _run_step(args: argparse.Namespace) -> int:
+    import torch  # late, since the client of `bench serve` does not need it
+
+    from kimi_k3_vl.bench.step import RankBench
+
+    config = ModelConfig.load(args.model)
+    steps = [_step(text, args.context, config) for text in args.steps.split(",")]
     if not torch.cuda.is_available():
         raise ConfigError("the benchmark needs a CUDA GPU; a real-size rank needs 110 GB of it")
-    rows = []
     with torch.inference_mode():
-        bench = RankBench(args.target, config, peer_memory=not args.collectives)
-        print(*_COLUMNS, sep="\t")
-        for requests, context in steps:
-            rows.append(bench.measure(requests, context))
-            print(*(rows[-1][column] for column in _COLUMNS), sep="\t", flush=True)
-            if args.json:
-                args.json.write_text(json.dumps(rows, indent=1) + "\n")
+        rows = RankBench(args.target, config, peer_memory=not args.collectives).measure(steps)
+    print(*_COLUMNS, sep="\t")
+    for row in rows:
+        print(*(row[column] for column in _COLUMNS), sep="\t")
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1) + "\n")
     return 0
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
 
 
 def _step(text: str, context: int, config: ModelConfig) -> tuple[int, int]:

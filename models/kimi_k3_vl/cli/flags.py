@@ -38,8 +38,9 @@ _LOG_LEVELS = {
 }
 
 
-def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="the checkpoint's folder")
+def add_engine_arguments(parser: argparse.ArgumentParser, needs_model: bool = True) -> None:
+    nargs = None if needs_model else "?"
+    parser.add_argument("model", nargs=nargs, metavar="MODEL", help="the checkpoint's folder")
     parser.add_argument(
         "--config", "--extra_llm_api_options", type=Path, metavar="FILE", help="options, as YAML"
     )

@@ -1,8 +1,10 @@
 """A rank's KDA and MLA pools, interleaved and strided as TensorRT-LLM's are, and their sizes."""
 
 import math
+from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from kimi_k3_vl.batch import KdaCache, MlaCache
 from kimi_k3_vl.config import ConfigError
@@ -13,6 +15,17 @@ from kimi_k3_vl.runner.plan import RESERVED, Limits, pages_for
 # The default for the pages of all ranks together, where they share a CPU or a GPU.
 SHARED_DEVICE_BYTES = 2 << 30
 _ALIGNMENT = 16
+
+
+class LayerCaches(list[KdaCache | MlaCache]):
+    """Each layer's views, and the bytes of the slots behind them."""
+
+    def __init__(self, views: Iterable[KdaCache | MlaCache], slots: Tensor) -> None:
+        super().__init__(views)
+        self._slots = slots
+
+    def copy_slot(self, source: int, target: int) -> None:
+        self._slots[target].copy_(self._slots[source])
 
 
 class CacheLayout:
@@ -34,9 +47,9 @@ class CacheLayout:
         self.page_stride = max(1, config.is_kda.count(False))
         self.page_bytes = self.page_stride * math.prod(self._page) * self._dtype.itemsize
 
-    def allocate(self, limits: Limits, device: torch.device) -> list[KdaCache | MlaCache]:
+    def allocate(self, limits: Limits, device: torch.device) -> LayerCaches:
         slots = torch.empty(
-            (1 + limits.slots, sum(self._is_kda), self._layer_bytes),
+            (1 + limits.slots + limits.snapshots, sum(self._is_kda), self._layer_bytes),
             dtype=torch.uint8,
             device=device,
         )
@@ -47,9 +60,9 @@ class CacheLayout:
         slots[RESERVED], pages[RESERVED] = 0, 0
         kda = (self._kda_cache(layer) for layer in slots.unbind(1))
         mla = (MlaCache(pages.flatten(0, 1), offset) for offset in range(self.page_stride))
-        return [next(kda) if is_kda else next(mla) for is_kda in self._is_kda]
+        return LayerCaches((next(kda) if is_kda else next(mla) for is_kda in self._is_kda), slots)
 
-    def _kda_cache(self, layer: torch.Tensor) -> KdaCache:
+    def _kda_cache(self, layer: Tensor) -> KdaCache:
         state = layer.narrow(1, 0, self._state_bytes)
         conv = layer.narrow(1, _aligned(self._state_bytes), self._conv_bytes)
         return KdaCache(
@@ -64,8 +77,10 @@ def choose_limits(
     """`free_bytes` is the free memory of the fullest GPU, or None on a CPU."""
     layout, cache = CacheLayout(deployment), options.kv_cache_config
     slots = min(options.max_batch_size, options.max_num_tokens)
+    snapshots = (cache.max_state_snapshots or max(8, 2 * slots)) if deployment.block_reuse else 0
+    states = slots + snapshots
     longest = options.max_seq_len or deployment.config.max_positions
-    pages, remedy = slots * pages_for(longest), "raise kv_cache_config.max_tokens"
+    pages, remedy = states * pages_for(longest), "raise kv_cache_config.max_tokens"
     if cache.max_tokens:
         pages = min(pages, pages_for(cache.max_tokens))
     elif ranks_per_device > 1 or free_bytes is None:
@@ -73,19 +88,24 @@ def choose_limits(
         pages = min(pages, max(default, pages_for(options.max_seq_len or 1)))
     if free_bytes is not None:
         budget = int(free_bytes * cache.free_gpu_memory_fraction) // ranks_per_device
-        fitting = (budget - (1 + slots) * layout.slot_bytes) // layout.page_bytes - 1
+        fitting = (budget - (1 + states) * layout.slot_bytes) // layout.page_bytes - 1
         if fitting < pages:
             pages = max(0, fitting)
-            remedy = "lower max_batch_size, or raise kv_cache_config.free_gpu_memory_fraction"
+            size = "max_batch_size" + (
+                " or kv_cache_config.max_state_snapshots" if snapshots else ""
+            )
+            remedy = f"lower {size}, or raise kv_cache_config.free_gpu_memory_fraction"
     capacity = pages * TOKENS_PER_PAGE
     if capacity == 0:
-        raise ConfigError(f"the free GPU memory holds no cache beside {slots} KDA states: {remedy}")
+        raise ConfigError(
+            f"the free GPU memory holds no cache beside {states} KDA states: {remedy}"
+        )
     if options.max_seq_len and options.max_seq_len > capacity:
         raise ConfigError(
             f"max_seq_len is {options.max_seq_len}, but the cache holds {capacity} tokens: "
             f"lower max_seq_len, {remedy}"
         )
-    return Limits(slots, pages, min(longest, capacity), options.max_num_tokens)
+    return Limits(slots, pages, min(longest, capacity), options.max_num_tokens, snapshots)
 
 
 def _aligned(size: int) -> int:

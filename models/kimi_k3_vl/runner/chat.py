@@ -15,6 +15,7 @@ from kimi_k3_vl.chat.prompt import encode
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.runner.engine import Engine
 from kimi_k3_vl.runner.request import Request, SamplingParams
+from kimi_k3_vl.runner.transfer import upload
 
 # Moonshot's. The limit counts reasoning, so a small one would give empty answers.
 DEFAULT_SAMPLING: dict[str, Any] = {"max_tokens": 131_072, "temperature": 1.0, "top_p": 0.95}
@@ -56,8 +57,8 @@ class _Masking:
     constraint: Constraint
 
     def mask(self, logits: Tensor) -> None:
-        forbidden = torch.from_numpy(~self.constraint.allowed())
-        logits.masked_fill_(forbidden.to(logits.device), -math.inf)
+        forbidden = upload(~self.constraint.allowed(), torch.bool, logits.device)
+        logits.masked_fill_(forbidden, -math.inf)
 
     def advance(self, token: int) -> None:
         self.constraint.advance(token)

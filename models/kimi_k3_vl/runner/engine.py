@@ -3,36 +3,49 @@
 import atexit
 import logging
 import operator
-import random
+import secrets
+import time
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from kimi_k3_vl.chat.album import Album
-from kimi_k3_vl.chat.parser import ReplyParser
 from kimi_k3_vl.config import ConfigError, read_json
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE
+from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.images import ImageIntake, image_rows
 from kimi_k3_vl.runner.launch import join_world, make_setup, start_worker
+from kimi_k3_vl.runner.plan import Plan
 from kimi_k3_vl.runner.request import GenerationError, Request, SamplingParams, Token
-from kimi_k3_vl.runner.sampler import sample
-from kimi_k3_vl.runner.scheduler import Scheduler
-from kimi_k3_vl.runner.text import TextStream
+from kimi_k3_vl.runner.sampler import Sample
+from kimi_k3_vl.runner.scheduler import Scheduler, Seat
+from kimi_k3_vl.runner.text import TextStream, append_token
 from kimi_k3_vl.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+Results = list[tuple[Request, Token | GenerationError]]
+
+
+@dataclass(frozen=True)
+class _Flight:
+    """A step whose results have not been read."""
+
+    plan: Plan
+    seats: list[Seat]
+    sample: Sample
 
 
 class Engine:
     """One thread at a time may call `add`, `abort` and `step`. Any thread may call `prepare`."""
 
     def __init__(self, model: str | Path, options: Options) -> None:
-        world = join_world()
         self.directory, self.options = Path(model).expanduser(), options
+        world, start = join_world(self.directory, options), time.monotonic()
         setup = make_setup(self.directory, options)
         self.config = setup.deployment.config
         self.tokenizer = Tokenizer.load(options.tokenizer or self.directory)
@@ -44,10 +57,14 @@ class Engine:
         self.worker = start_worker(setup)
         self.limits = self.worker.limits
         self.scheduler = Scheduler(self.limits, options.enable_chunked_prefill)
-        self._closed = self._broken = False
+        self._flight: _Flight | None = None
+        self._closed = False
+        self.in_step = False  # stays true if one is cut short, as the ranks are then out of step
         if world:
             atexit.register(self.close)  # or the other ranks would wait for ever
-        self._log_summary(setup.deployment.arch, setup.deployment.dtype)
+        logger.info(
+            "loaded in %.0f s\n%s", time.monotonic() - start, self._summary(setup.deployment)
+        )
 
     def prepare(
         self,
@@ -71,19 +88,23 @@ class Engine:
             raise RequestError(f"min_tokens must be at most {max_tokens}", "min_tokens")
         end_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.eos_ids)
         tokens, images = self.images.place(tokens, album, param) if album else (tokens, [])
-        return [
+        seed = secrets.token_hex() if params.seed is None else params.seed
+        requests = [
             Request(
                 tokens=list(tokens),
                 prompt_len=len(tokens),
                 max_len=min(len(tokens) + max_tokens, longest),
                 params=params,
                 end_ids=end_ids,
-                rng=random.Random(None if params.seed is None else f"{params.seed}/{choice}"),
+                seed=f"{seed}/{choice}",
                 text=TextStream(self.tokenizer, params) if self.tokenizer else None,
                 images=images,
             )
             for choice in range(params.n)
         ]
+        for request in requests if self.limits.snapshots else ():
+            request.page_keys(len(tokens))  # here, so that no step waits for the hashing
+        return requests
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
@@ -92,37 +113,66 @@ class Engine:
         self.scheduler.remove(request)
         request.images = ()  # the caller may keep the request for long
 
-    def step(self) -> list[tuple[Request, Token | GenerationError]]:
-        """A request is gone after its error, or after a token that has a finish reason."""
-        if self._closed or self._broken:
+    def step(self) -> Results:
+        """Starts a step, and returns the results of the one before while it runs.
+
+        A request is gone after its error, or after a token that has a finish reason.
+        """
+        if self._closed or self.in_step:
             state = "has been shut down" if self._closed else "failed in an earlier step"
             raise GenerationError(f"the engine {state}")
-        if self.scheduler.idle:
-            return []
-        self._broken = True  # a step that is cut short leaves the ranks' exchanges out of step
-        plan, ready = self.scheduler.schedule()
-        contexts = [(row, self.scheduler.owner(row)) for row in plan.contexts]
-        images, failures = image_rows(contexts, self.worker.encode_image)
-        logits = self.worker.run(replace(plan, images=images))
-        self._broken = False
-        ready = {row: request for row, request in ready.items() if request not in failures}
-        if len(ready) < len(logits):
-            logits = logits[list(ready)]
-        requests, results = list(ready.values()), []
-        sampled = zip(requests, sample(logits, requests), strict=True)
-        for request, result in (*sampled, *failures.items()):
-            if isinstance(result, Token):
-                result = _append(request, result)
-            if not isinstance(result, Token) or result.finish_reason:
+        self.in_step = True
+        with self.worker.on_device():
+            plan, seats = self.scheduler.schedule()
+            owners = zip(plan.contexts, (seat.request for seat in seats), strict=False)
+            images, failures = image_rows(owners, self.worker.encode_image)
+            for request in failures:
                 self.abort(request)
-            results.append((request, result))
-        return results
+            logits = self.worker.run(replace(plan, images=images)) if seats else None
+            # Grammars and penalties need the last token, so sampling is queued only after this.
+            results = self._land()
+            if logits is not None:
+                self._flight = _Flight(plan, seats, self._sample(logits, seats))
+            if self.options.disable_overlap_scheduler:
+                results += self._land()
+        self.in_step = False
+        return [*results, *failures.items()]
 
     def close(self) -> None:
         if not self._closed:
-            self._closed = True
+            self._closed, self._flight = True, None
             atexit.unregister(self.close)
-            self.worker.close()
+            if self.in_step:
+                self.worker.ranks.abort()
+            else:
+                self.worker.close()
+
+    def _sample(self, logits: Tensor, seats: list[Seat]) -> Sample:
+        holds = self.scheduler.holds
+        sample = Sample(
+            logits, [s.request if holds(s) and not s.prefilling else None for s in seats]
+        )
+        self.worker.keep(sample.tokens)
+        return sample
+
+    def _land(self) -> Results:
+        flight, self._flight = self._flight, None
+        if flight is None:
+            return []
+        results: Results = []
+        for index, (row, seat) in enumerate(zip(flight.plan.rows, flight.seats, strict=True)):
+            if not self.scheduler.holds(seat):
+                continue
+            result = flight.sample.result(index)
+            if not isinstance(result, GenerationError):
+                self.scheduler.commit(seat, row.end)
+            if isinstance(result, Token):
+                result = append_token(seat.request, result)
+            if result is not None:
+                results.append((seat.request, result))
+                if not isinstance(result, Token) or result.finish_reason:
+                    self.abort(seat.request)
+        return results
 
     def _prompt_ids(self, prompt: str | Iterable[int], growth: int, param: str) -> list[int]:
         """`growth` is how many tokens the prompt gains when its images are expanded."""
@@ -164,53 +214,24 @@ class Engine:
         ids += self.tokenizer.eos_ids if self.tokenizer else ()
         return frozenset(t for t in ids if isinstance(t, int) and 0 <= t < self.config.vocab_size)
 
-    def _log_summary(self, arch: str, dtype: str) -> None:
-        ranks, limits = self.worker.ranks, self.limits
+    def _summary(self, deployment: Deployment) -> str:
+        worker, limits, ranks = self.worker, self.limits, self.worker.ranks
         device, ops = "cpu", "torch references"
-        if arch != "cpu":
-            device = f"{ranks.device} ({torch.cuda.get_device_name(ranks.device)}, {arch})"
-            sizes = self.worker.graphs.sizes
+        if deployment.arch != "cpu":
+            name, used = torch.cuda.get_device_name(ranks.device), torch.cuda.memory_allocated()
+            device = f"{ranks.device} ({name}, {deployment.arch}, {used / 1e9:.1f} GB in use)"
+            sizes = worker.graphs.sizes
             ops = f"kernels, in CUDA graphs at batch sizes {sizes}" if sizes else "kernels"
-        logger.info(
-            "target %s on %s in %s, %s, running %s",
-            *(self.worker.name, device, dtype, ranks.description, ops),
+        states = limits.slots + limits.snapshots
+        size = limits.pages * worker.layout.page_bytes + states * worker.layout.slot_bytes
+        reuse = f"on, with {limits.snapshots} snapshots" if limits.snapshots else "off"
+        overlap = "off" if self.options.disable_overlap_scheduler else "on"
+        return (
+            f"  target {worker.name} on {device} in {deployment.dtype}, {ranks.description}, "
+            f"running {ops}\n"
+            f"  cache of {limits.pages * TOKENS_PER_PAGE} tokens and {states} KDA states, "
+            f"{size / 1e9:.2f} GB a rank; prefix reuse {reuse}\n"
+            f"  max_seq_len {limits.max_seq_len}, max_batch_size {limits.slots}, "
+            f"max_num_tokens {limits.max_num_tokens}; overlap scheduler {overlap}\n"
+            f"  prompts are {'text or token ids' if self.tokenizer else 'token ids: no tokenizer'}"
         )
-        logger.info(
-            "cache of %d tokens; max_seq_len %d, max_batch_size %d, max_num_tokens %d",
-            *(limits.pages * TOKENS_PER_PAGE, limits.max_seq_len),
-            *(limits.slots, limits.max_num_tokens),
-        )
-        if not self.tokenizer:
-            logger.info("the checkpoint has no tokenizer: prompts and replies are token ids")
-
-
-def _append(request: Request, token: Token) -> Token:
-    """Adds a token to its request, and returns it with its text and its finish reason."""
-    request.tokens.append(token.id)
-    params, stream = request.params, request.text
-    if token.id in request.end_ids:
-        named = token.id in params.stop_token_ids
-        token = replace(token, finish_reason="stop", stop_reason=token.id if named else None)
-    elif len(request.tokens) >= request.max_len:
-        token = replace(token, finish_reason="length")
-    if request.reply:
-        return _parse(request.reply, token)
-    if stream is None:
-        return token
-    text = ""
-    if token.finish_reason != "stop" or params.include_stop_str_in_output:
-        text = stream.push(token.id, may_stop=request.num_generated >= params.min_tokens)
-    if stream.stops.found is not None:
-        return replace(token, text=text, finish_reason="stop", stop_reason=stream.stops.found)
-    return replace(token, text=text + stream.flush() if token.finish_reason else text)
-
-
-def _parse(reply: ReplyParser, token: Token) -> Token:
-    """Adds what a token gives to a chat reply, which a stop string may end."""
-    before = reply.reasoning_tokens
-    deltas = reply.push(token.id) if token.stop_reason is None else []
-    if token.finish_reason or reply.stopped:
-        deltas += reply.finish()
-        token = replace(token, finish_reason=reply.finish_reason(token.finish_reason == "length"))
-    text = "".join(delta.get("content", "") for delta in deltas)
-    return replace(token, text=text, deltas=deltas, is_reasoning=reply.reasoning_tokens > before)

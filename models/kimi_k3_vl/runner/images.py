@@ -1,5 +1,6 @@
 """Images on rank 0: their places in a prompt, and their embeddings for each step."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -59,8 +60,11 @@ class ImageIntake:
         placed: list[PlacedImage] = []
         for token in tokens:
             if token == self._placeholder:
-                placed.append(PlacedImage(len(expanded), next(pictures)))
-                expanded += [token] * placed[-1].picture.num_tokens
+                picture = next(pictures)
+                digest = hashlib.sha256(str(picture.patches.shape).encode())
+                digest.update(picture.patches.data)
+                placed.append(PlacedImage(len(expanded), picture, digest.digest()))
+                expanded += [token] * picture.num_tokens
             else:
                 expanded.append(token)
         return expanded, placed
@@ -78,7 +82,7 @@ def image_rows(
     for row, request in contexts:
         for image in request.images:
             first = max(image.start, row.cached)
-            last = min(image.start + image.picture.num_tokens, row.cached + len(row.tokens))
+            last = min(image.start + image.picture.num_tokens, row.end)
             if first >= last:
                 continue
             if image.embeddings is None:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, ImageRows
-from kimi_k3_vl.runner.plan import RESERVED, Limits, Plan, pages_for
+from kimi_k3_vl.runner.plan import Limits, Plan, pages_for
+from kimi_k3_vl.runner.transfer import staged
 
 
 class Inputs:
@@ -15,32 +16,44 @@ class Inputs:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
         self._page_stride = page_stride
-        self._input_ids = zeros(limits.max_num_tokens)
-        self._kv_lens, self._slots = zeros(limits.slots), zeros(limits.slots)
+        self.sampled = zeros(limits.slots)  # the last step's tokens, by row
+        # One buffer, so that a step needs one copy. Each part starts on 16 bytes.
+        self._part = -(-limits.slots // 4) * 4
+        self._buffer = zeros(3 * self._part + limits.max_num_tokens)
+        self._kv_lens, self._slots, self._sources, self._input_ids = self._buffer.split(
+            [self._part] * 3 + [limits.max_num_tokens]
+        )
         self._table = zeros(limits.slots, pages_for(limits.max_seq_len))
+        self._uploaded: list[list[int]] = [[] for _ in range(limits.slots)]
 
     def load(self, plan: Plan, whole_table: bool = False) -> Batch:
         """A batch that is captured needs the whole table: its replays may be of any length."""
-        rows = plan.rows
-        width = max(len(row.pages) for row in rows)
-        pages = _int32([row.pages + [RESERVED] * (width - len(row.pages)) for row in rows])
-        table = _fill(self._table[:, :width], pages * self._page_stride)
-        images, device = plan.images, table.device
+        rows, images, device = plan.rows, plan.images, self._buffer.device
+        ids = [token for row in rows for token in row.tokens]
+        parts = [row.end for row in rows], [row.slot for row in rows], plan.sources
+        _fill(self._buffer, [n for p in parts for n in p + [0] * (self._part - len(p))] + ids)
+        if count := len(plan.sources):
+            fed = self._input_ids.narrow(0, len(ids) - len(plan.generations), count)
+            torch.index_select(self.sampled, 0, self._sources[:count], out=fed)
+        for index, row in enumerate(rows):
+            self._update_table(index, row.pages)
+        width = None if whole_table else max(len(row.pages) for row in rows)
         return Batch(
-            input_ids=_fill(self._input_ids, _int32([t for row in rows for t in row.tokens])),
+            input_ids=self._input_ids[: len(ids)],
             seq_lens=tuple(len(row.tokens) for row in rows),
             cached_lens=tuple(row.cached for row in plan.contexts),
-            kv_lens=_fill(self._kv_lens, _int32([row.cached + len(row.tokens) for row in rows])),
-            page_table=self._table[: len(rows)] if whole_table else table,
-            state_slots=_fill(self._slots, _int32([row.slot for row in rows])),
+            kv_lens=self._kv_lens[: len(rows)],
+            page_table=self._table[: len(rows), :width],
+            state_slots=self._slots[: len(rows)],
             images=images and ImageRows(images.rows.to(device), images.embeddings.to(device)),
         )
 
+    def _update_table(self, index: int, pages: list[int]) -> None:
+        if pages != (old := self._uploaded[index]):
+            start = len(old) if pages[: len(old)] == old else 0
+            _fill(self._table[index, start:], [page * self._page_stride for page in pages[start:]])
+            self._uploaded[index] = list(pages)
 
-def _int32(values: list) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32)
 
-
-def _fill(buffer: Tensor, values: Tensor) -> Tensor:
-    # CUDA stages pageable memory before the call returns, so `values` may be freed at once.
-    return buffer[: len(values)].copy_(values, non_blocking=True)
+def _fill(buffer: Tensor, values: list[int]) -> None:
+    buffer[: len(values)].copy_(staged(values, buffer.dtype, buffer.device), non_blocking=True)

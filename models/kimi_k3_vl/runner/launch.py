@@ -1,14 +1,14 @@
 """From a checkpoint and options to a loaded worker, with or without an MPI launcher."""
 
 import atexit
-import functools
+import dataclasses
 import logging
 import os
 import signal
 import sys
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -17,7 +17,7 @@ from kimi_k3_vl.checkpoint import WeightSource
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.deployment import Deployment
 from kimi_k3_vl.options import Options
-from kimi_k3_vl.runner.ranks import InProcessRanks
+from kimi_k3_vl.runner.ranks import InProcessRanks, LoopbackRank
 from kimi_k3_vl.runner.worker import Setup, Worker
 
 if TYPE_CHECKING:
@@ -28,13 +28,17 @@ logger = logging.getLogger(__name__)
 # How Open MPI, MPICH and Slurm tell a process how many were started.
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
+_world: "World | None" = None
 
-@functools.cache
-def join_world() -> "World | None":
-    """The MPI job, if a launcher started several processes.
+
+def join_world(model: str | Path, options: Options) -> "World | None":
+    """The MPI job, if a launcher started several processes. They must agree on the first engine.
 
     Returns on rank 0 only. The other ranks run its engines' steps here and exit when it does.
     """
+    global _world
+    if _world:
+        return _world
     variable = next((name for name in _SIZE_VARIABLES if os.environ.get(name, "").isdigit()), None)
     if variable is None or int(os.environ[variable]) <= 1:
         return None
@@ -46,8 +50,13 @@ def join_world() -> "World | None":
             f"{variable} is {os.environ[variable]}, but MPI sees one process: use the mpirun of "
             "the MPI library that mpi4py loads, or give srun --mpi=pmix"
         )
+    if difference := _difference(world.allgather(_settings(Path(model).expanduser(), options))):
+        if world.rank:
+            sys.exit(0)  # a launcher could otherwise end rank 0 before it has said why
+        raise ConfigError(f"the ranks disagree: {difference}")
     if world.rank:
         _follow(world)
+    _world = world
     atexit.register(world.broadcast, None)  # where a setup is expected, None means exit
     return world
 
@@ -66,7 +75,9 @@ def make_setup(directory: Path, options: Options) -> Setup:
 
 
 def start_worker(setup: Setup) -> Worker:
-    world, size = join_world(), setup.options.tensor_parallel_size
+    world, size = _world, setup.options.tensor_parallel_size
+    if world and setup.options.loopback:
+        raise ConfigError("loopback runs one rank alone: start it without an MPI launcher")
     if world and world.size != size:
         raise ConfigError(
             f"tensor_parallel_size is {size}, but MPI started {world.size} processes: "
@@ -81,10 +92,30 @@ def start_worker(setup: Setup) -> Worker:
     device = torch.device("cpu")
     if setup.deployment.arch != "cpu":
         device = torch.device("cuda", torch.cuda.current_device())
-        if size > 1 and torch.cuda.device_count() > 1:
+        if size > 1 and not setup.options.loopback and torch.cuda.device_count() > 1:
             logger.warning("all %d ranks share %s; use mpirun to give each a GPU", size, device)
     peer_memory = setup.options.allreduce_strategy != "nccl"
-    return Worker(setup, weights, InProcessRanks(size, device, peer_memory))
+    ranks = LoopbackRank if setup.options.loopback else InProcessRanks
+    return Worker(setup, weights, ranks(size, device, peer_memory))
+
+
+def _settings(directory: Path, options: Options) -> dict[str, Any]:
+    """All that decides this process's model and target."""
+    settings = {f"option {name}": value for name, value in options.model_dump().items()}
+    try:
+        settings["option modeling_v2"] = routing.read_mode(options.modeling_v2)
+        config = dataclasses.asdict(ModelConfig.load(directory))
+    except ConfigError as error:
+        return settings | {"the error": str(error)}
+    return settings | {f"the checkpoint's {name}": value for name, value in config.items()}
+
+
+def _difference(settings: list[dict[str, Any]]) -> str | None:
+    for rank, theirs in enumerate(settings):
+        for name in ("the error", *theirs):
+            if (first := settings[0].get(name)) != theirs.get(name):
+                return f"{name} is {first} on rank 0, but {theirs.get(name)} on rank {rank}"
+    return None
 
 
 def _mpi_worker(world: "World", setup: Setup, weights: WeightSource) -> Worker:
@@ -111,8 +142,6 @@ def _follow(world: "World") -> NoReturn:
 
 def _check_supported(options: Options, deployment: Deployment) -> None:
     limits.check(deployment)
-    if deployment.block_reuse:
-        raise ConfigError("option kv_cache_config.enable_block_reuse is not supported")
     if deployment.speculation:
         raise ConfigError("option speculative_config is not supported")
     if (options.max_seq_len or 0) > (most := deployment.config.max_positions):

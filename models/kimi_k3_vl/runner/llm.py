@@ -51,6 +51,7 @@ class RequestOutput:
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    cached_tokens: int  # of the prompt, which were reused and not prefilled
 
 
 class LLM:
@@ -124,6 +125,7 @@ class LLM:
                     CompletionOutput.collect(index, tokens[request], chat=bool(request.reply))
                     for index, request in enumerate(group)
                 ],
+                cached_tokens=group[0].cached_tokens or 0,
             )
             for text, group in zip(texts, groups, strict=True)
         ]

@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,9 @@ from kimi_k3_vl.runner.ranks import sum_in_rank_order
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
+
+_FAILURE_TAG = 1
+_GRACE_SECONDS = 3  # for rank 0 to tell its clients, before a rank that has failed ends the job
 
 
 class World:
@@ -63,8 +66,20 @@ class World:
             expected = isinstance(error, ValueError | OSError | KeyboardInterrupt)
             reason = str(error) or type(error).__name__
             logger.critical("rank %d failed: %s", self.rank, reason, exc_info=not expected)
-            time.sleep(0.5)  # the launcher drops output that it has not yet forwarded
-            self._comm.Abort(1)
+            if self.rank:
+                self._comm.send(f"rank {self.rank}: {reason[:500]}", 0, _FAILURE_TAG)
+                time.sleep(_GRACE_SECONDS)
+            self.abort()
+
+    def failure(self) -> str | None:
+        if MPI.Query_thread() == MPI.THREAD_MULTIPLE and self._comm.iprobe(tag=_FAILURE_TAG):
+            return self._comm.recv(tag=_FAILURE_TAG)
+        return None
+
+    def abort(self) -> NoReturn:
+        time.sleep(0.5)  # the launcher drops output that it has not yet forwarded
+        self._comm.Abort(1)
+        os._exit(1)  # some libraries return while the launcher ends the job
 
     def _wait(self, request: MPI.Request) -> None:
         start = time.monotonic()
@@ -104,6 +119,10 @@ class MpiRanks:
         if options.allreduce_strategy != "nccl":
             self._comm.peer_memory = peer_memory.available(self.device, world.allgather)
 
+    @property
+    def exchanges(self) -> int:
+        return self._comm.reductions
+
     def run(self, work: Callable[[Communicator], T]) -> list[T]:
         return [work(self._comm)]
 
@@ -111,11 +130,20 @@ class MpiRanks:
         if self._world.rank == 0:
             self._world.broadcast(message)
 
+    def broadcast(self, x: Tensor) -> None:
+        self._comm.broadcast(x)
+
     def allgather(self, value: T) -> list[T]:
         return self._world.allgather(value)
 
     def together(self) -> AbstractContextManager[None]:
         return self._world.together()
+
+    def failure(self) -> str | None:
+        return self._world.failure()
+
+    def abort(self) -> None:
+        self._world.abort()
 
     def close(self) -> None:
         if self._nccl:
@@ -128,9 +156,13 @@ class _HostCommunicator:
 
     def __init__(self, world: World) -> None:
         self._world, self.rank, self.size = world, world.rank, world.size
-        self.peer_memory = False
+        self.peer_memory, self.reductions = False, 0
+
+    def broadcast(self, x: Tensor) -> None:
+        x.copy_(self._world.allgather_tensor(x)[0])
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        self.reductions += 1
         return sum_in_rank_order(self._world.allgather_tensor(x)).to(x.device)
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -157,7 +189,11 @@ class _NcclCommunicator(_HostCommunicator):
             "nccl", store=store, rank=self.rank, world_size=self.size, device_id=device
         )
 
+    def broadcast(self, x: Tensor) -> None:
+        dist.broadcast(x, 0)
+
     def all_reduce(self, x: Tensor) -> Tensor:
+        self.reductions += 1
         x = x.contiguous()
         dist.all_reduce(x)
         return x

@@ -1,6 +1,6 @@
 """One step's work as values on the host: what the scheduler decides and every rank runs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kimi_k3_vl.batch import ImageRows
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE
@@ -15,12 +15,21 @@ class Row:
     slot: int
     pages: list[int]
 
+    @property
+    def end(self) -> int:
+        return self.cached + len(self.tokens)
+
 
 @dataclass(frozen=True)
 class Plan:
     contexts: list[Row]
     generations: list[Row]
     images: ImageRows | None = None  # on the CPU
+    # For each of the first generation rows, the row of the last step that sampled its token.
+    sources: list[int] = field(default_factory=list)
+    # Copies from one KDA slot to another, before and after the forward pass.
+    restores: list[tuple[int, int]] = field(default_factory=list)
+    saves: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def rows(self) -> list[Row]:
@@ -39,6 +48,7 @@ class Limits:
     pages: int
     max_seq_len: int
     max_num_tokens: int
+    snapshots: int = 0  # further slots, which hold the states of prefixes; 0 turns reuse off
 
 
 def pages_for(tokens: int) -> int:

@@ -1,4 +1,4 @@
-"""Where ranks run, and the simplest case: all of them in this process, taking turns."""
+"""Where ranks run, and the simple cases: all of them in this process, or one in loopback."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,6 +10,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from kimi_k3_vl.comm import Communicator
+from kimi_k3_vl.loopback import Loopback
 
 T = TypeVar("T")
 
@@ -22,17 +23,30 @@ class Ranks(Protocol):
     ranks_per_device: int
     graph_safe: bool
 
+    @property
+    def exchanges(self) -> int:
+        """A count that keeps growing while an eager step makes progress."""
+
     def run(self, work: Callable[[Communicator], T]) -> list[T]:
         """Calls `work` as each rank of this process."""
 
     def publish(self, message: Any) -> None:
         """On the first process, sends a message to the others. Does nothing elsewhere."""
 
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites `x` with the first process's, in the order of the device's stream."""
+
     def allgather(self, value: T) -> list[T]:
         """One value from each process. Also a barrier."""
 
     def together(self) -> AbstractContextManager[None]:
         """Surrounds work that other processes wait for, so that a failure does not strand them."""
+
+    def failure(self) -> str | None:
+        """What another process has reported, if it failed. May be called during a step."""
+
+    def abort(self) -> None:
+        """Ends the job, if other processes would wait for ever in a step that was cut short."""
 
     def close(self) -> None: ...
 
@@ -46,16 +60,57 @@ def sum_in_rank_order(parts: Sequence[Tensor] | Tensor) -> Tensor:
     return total.to(dtype)
 
 
-class InProcessRanks:
+class _OneProcess:
+    """No other process needs to be told anything."""
+
+    graph_safe = True
+
+    def publish(self, message: Any) -> None:
+        pass
+
+    def broadcast(self, x: Tensor) -> None:
+        pass
+
+    def allgather(self, value: T) -> list[T]:
+        return [value]
+
+    def together(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def failure(self) -> str | None:
+        return None
+
+    def abort(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class LoopbackRank(_OneProcess, Loopback):
+    """Rank 0 alone, which is its own communicator."""
+
+    def __init__(self, size: int, device: torch.device, peer_memory: bool = True) -> None:
+        super().__init__(size, peer_memory)
+        self.device, self.ranks_per_device, self.exchanges = device, 1, 0
+        self.description = f"1 of {size} ranks in loopback (replies mean nothing)"
+
+    def run(self, work: Callable[[Communicator], T]) -> list[T]:
+        return [work(self)]
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        self.exchanges += 1
+        return super().all_reduce(x)
+
+
+class InProcessRanks(_OneProcess):
     """Each rank is a greenlet that runs until its next communicator call.
 
     All use the calling thread, and so its stream and its torch modes, which `work` must not change.
     """
 
-    graph_safe = True
-
     def __init__(self, size: int, device: torch.device, peer_memory: bool = True) -> None:
-        self.device, self.ranks_per_device = device, size
+        self.device, self.ranks_per_device, self.exchanges = device, size, 0
         self.description = "1 rank" if size == 1 else f"{size} ranks in one process"
         self._comms = [_TurnTaker(rank, size, peer_memory) for rank in range(size)]
 
@@ -72,21 +127,10 @@ class InProcessRanks:
                     return calls
                 _check_agreement(calls)
                 replies = calls[0].exchange([call.tensor for call in calls])
+                self.exchanges += 1
         finally:
             for turn in filter(None, turns):  # those that are suspended
                 turn.throw()
-
-    def publish(self, message: Any) -> None:
-        """There is no other process."""
-
-    def allgather(self, value: T) -> list[T]:
-        return [value]
-
-    def together(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def close(self) -> None:
-        """There is nothing to release."""
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import random
+import hashlib
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Protocol
 
 import pydantic
 from pydantic import BeforeValidator, ConfigDict, Field
+
+from kimi_k3_vl.deployment import TOKENS_PER_PAGE
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,7 +62,10 @@ class TokenConstraint(Protocol):
     """Limits what one request may generate. An exception from it fails that request alone."""
 
     def mask(self, logits: Tensor) -> None:
-        """Set the forbidden entries of `logits`, fp32 [vocab] on the model's device, to -inf."""
+        """Set the forbidden entries of `logits`, fp32 [vocab] on the model's device, to -inf.
+
+        The step is still running, so waiting for the device here delays the next one.
+        """
 
     def advance(self, token: int) -> None:
         """Told each token that was chosen, in order."""
@@ -91,6 +97,7 @@ class PlacedImage:
 
     start: int  # the position of its first token
     picture: Picture
+    digest: bytes  # of its shape and all its pixels
     embeddings: Tensor | None = None  # [tokens, hidden] on the CPU, once it has been encoded
 
 
@@ -103,12 +110,27 @@ class Request:
     max_len: int
     params: SamplingParams
     end_ids: frozenset[int]
-    rng: random.Random
+    seed: str
     text: TextStream | None = None
     constraint: TokenConstraint | None = None
     reply: ReplyParser | None = None  # in chat, takes the place of `text`
     images: Sequence[PlacedImage] = ()
+    cached_tokens: int | None = None  # how much of the prompt was reused; None until it first runs
+    _keys: list[bytes] = field(default_factory=list, init=False)
 
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - self.prompt_len
+
+    def page_keys(self, length: int) -> list[bytes]:
+        """For each whole page of the first `length` tokens, a hash of all input up to its end."""
+        keys, count = self._keys, length // TOKENS_PER_PAGE
+        for page in range(len(keys), count):
+            start, stop = page * TOKENS_PER_PAGE, (page + 1) * TOKENS_PER_PAGE
+            digest = hashlib.sha256(keys[-1] if keys else bytes(32))
+            digest.update(array("i", self.tokens[start:stop]))
+            for image in self.images:
+                if start <= image.start < stop:
+                    digest.update(image.start.to_bytes(8) + image.digest)
+            keys.append(digest.digest())
+        return keys[:count]

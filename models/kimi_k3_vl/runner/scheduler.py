@@ -1,20 +1,30 @@
-"""Continuous batching, first come first served, with chunked prefill."""
+"""Continuous batching, first come first served, with chunked prefill and prefix reuse."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 
+from kimi_k3_vl.deployment import TOKENS_PER_PAGE
 from kimi_k3_vl.runner.plan import Limits, Plan, Row, pages_for
+from kimi_k3_vl.runner.pool import Pool
 from kimi_k3_vl.runner.request import Request
 
 
-@dataclass
-class _Seat:
-    """What a running request holds, and how far it has come."""
+@dataclass(eq=False)
+class Seat:
+    """What a running request holds, and how far it has been scheduled."""
 
+    request: Request
     slot: int
-    pages: list[int]
+    pages: list[int]  # replaced when it grows, since rows refer to it
     context_len: int
-    cached: int = 0
+    cached: int
+    marks: set[int]  # lengths at which the prefill stops for a snapshot that is to last
+    saving: dict[int, int] = field(default_factory=dict)  # snapshots not yet committed, by length
+    rolling: bytes | None = None  # the key of the snapshot that the next one replaces
+
+    def __post_init__(self) -> None:
+        self.committed = self.cached // TOKENS_PER_PAGE  # pages
 
     @property
     def prefilling(self) -> bool:
@@ -22,17 +32,22 @@ class _Seat:
 
 
 class Scheduler:
-    """When pages run out, the newest request gives up its own and is later prefilled again.
+    """A step may be scheduled before the tokens of the one before it are known, but no earlier.
 
-    The cache holds one sequence of the greatest length, so the oldest request always advances.
+    When pages run out, the newest request gives up its seat and is later prefilled again. The cache
+    holds one sequence of the greatest length, so the oldest request always advances. Steps run in
+    order, so what a request gives up may go to another at once.
     """
 
     def __init__(self, limits: Limits, chunked_prefill: bool = True) -> None:
         self.waiting: deque[Request] = deque()
-        self.running: dict[Request, _Seat] = {}  # oldest first
-        self.free_slots = list(range(limits.slots, 0, -1))
-        self.free_pages = list(range(limits.pages, 0, -1))
-        self._max_num_tokens, self._chunked_prefill = limits.max_num_tokens, chunked_prefill
+        self.running: dict[Request, Seat] = {}  # oldest first
+        self.slots = Pool(range(1, 1 + limits.slots))
+        self.snapshots = Pool(range(1 + limits.slots, 1 + limits.slots + limits.snapshots))
+        self.pages = Pool(range(1, 1 + limits.pages))
+        self.preemptions = 0
+        self._limits, self._chunked_prefill = limits, chunked_prefill
+        self._rows: dict[Seat, int] = {}  # of the last step
 
     @property
     def idle(self) -> bool:
@@ -44,57 +59,111 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         """Frees what the request holds. Does nothing if it has already gone."""
         if seat := self.running.pop(request, None):
-            self.free_slots.append(seat.slot)
-            self.free_pages += seat.pages
+            self.slots.release(seat.slot)
+            for page in reversed(seat.pages):  # a page is of no use without those before it
+                self.pages.release(page)
+            for snapshot in seat.saving.values():
+                self.snapshots.release(snapshot)
         elif request in self.waiting:
             self.waiting.remove(request)
 
-    def schedule(self) -> tuple[Plan, dict[int, Request]]:
-        """The next step, and by row the requests that get a token from it.
+    def holds(self, seat: Seat) -> bool:
+        """A step's result counts only if this is still true when it arrives."""
+        return self.running.get(seat.request) is seat
 
-        The caller appends those tokens, or removes the requests, before the next call.
-        """
+    def schedule(self) -> tuple[Plan, list[Seat]]:
+        """The next step, and each row's seat. It is empty if all wait for their last token."""
         self._grow()
-        generating = [request for request, seat in self.running.items() if not seat.prefilling]
-        prefilling = deque(request for request, seat in self.running.items() if seat.prefilling)
-        budget = self._max_num_tokens - len(generating)
-        contexts = {}
-        while budget and (request := prefilling.popleft() if prefilling else self._admit(budget)):
-            contexts[request] = self._advance(request, budget)
-            budget -= len(contexts[request].tokens)
-        plan = Plan(list(contexts.values()), [self._advance(request, 1) for request in generating])
-        rows = enumerate([*contexts, *generating])
-        return plan, {row: request for row, request in rows if not self.running[request].prefilling}
+        generating = [seat for seat in self.running.values() if _generates(seat)]
+        prefilling = deque(seat for seat in self.running.values() if seat.prefilling)
+        sources = [self._rows[s] for s in generating if s.cached == len(s.request.tokens)]
+        plan, seats = Plan([], [], sources=sources), []
+        budget = self._limits.max_num_tokens - len(generating)
+        while budget and (
+            seat := prefilling.popleft() if prefilling else self._admit(budget, plan)
+        ):
+            end = min(seat.cached + budget, seat.context_len)
+            end = min([end, *(mark for mark in seat.marks if mark > seat.cached)])
+            budget -= end - seat.cached
+            plan.contexts.append(self._advance(seat, end, plan))
+            seats.append(seat)
+        plan.generations.extend(self._advance(seat, seat.cached + 1, plan) for seat in generating)
+        seats += generating
+        self._rows = {seat: row for row, seat in enumerate(seats)}
+        return plan, seats
 
-    def owner(self, row: Row) -> Request:
-        return next(request for request, seat in self.running.items() if seat.slot == row.slot)
+    def commit(self, seat: Seat, length: int) -> None:
+        """Offers the first `length` tokens for reuse, once their logits are known to be finite."""
+        if not self._limits.snapshots or length // TOKENS_PER_PAGE == seat.committed:
+            return
+        keys = seat.request.page_keys(length)
+        for index in range(seat.committed, len(keys)):
+            self.pages.name(seat.pages[index], keys[index])
+        seat.committed = len(keys)
+        if snapshot := seat.saving.pop(length, None):
+            self.snapshots.forget(seat.rolling)
+            self.snapshots.name(snapshot, keys[-1])
+            self.snapshots.release(snapshot)
+            seat.rolling = None if length in seat.marks else keys[-1]
 
     def _grow(self) -> None:
-        for request, seat in list(self.running.items()):
-            while request in self.running and len(seat.pages) < pages_for(len(request.tokens)):
-                if self.free_pages:
-                    seat.pages.append(self.free_pages.pop())
+        for seat in filter(_generates, list(self.running.values())):
+            while self.holds(seat) and len(seat.pages) < pages_for(seat.cached + 1):
+                if self.pages.free:
+                    seat.pages = [*seat.pages, self.pages.take()]
                 else:
                     newest = next(reversed(self.running))
                     self.remove(newest)
                     self.waiting.appendleft(newest)
+                    self.preemptions += 1
 
-    def _admit(self, budget: int) -> Request | None:
-        if not self.waiting or not self.free_slots:
+    def _admit(self, budget: int, plan: Plan) -> Seat | None:
+        if not self.waiting or not self.slots.free:
             return None
         request = self.waiting[0]
         length = len(request.tokens)
+        pages, snapshot, marks = self._match(request)
+        cached = len(pages) * TOKENS_PER_PAGE
         # A preempted request may have outgrown a step, so it is chunked whatever the setting.
-        fits = length <= budget or self._chunked_prefill or request.num_generated
-        if not fits or pages_for(length) > len(self.free_pages):
+        fits = length - cached <= budget or self._chunked_prefill or request.num_generated
+        # Without room for one more token, it could lose its seat before its first, again and again.
+        fresh = pages_for(length + 1) - len(pages)
+        if not fits or fresh + sum(p in self.pages.free for p in pages) > len(self.pages.free):
             return None
-        pages = [self.free_pages.pop() for _ in range(pages_for(length))]
-        self.running[request] = _Seat(self.free_slots.pop(), pages, length)
-        return self.waiting.popleft()
+        pages = [*map(self.pages.share, pages), *(self.pages.take() for _ in range(fresh))]
+        seat = Seat(request, self.slots.take(), pages, length, cached, marks)
+        if snapshot:
+            plan.restores.append((snapshot, seat.slot))
+            self.snapshots.release(self.snapshots.share(snapshot))  # now the last to be taken
+        if request.cached_tokens is None:
+            request.cached_tokens = cached
+        self.running[self.waiting.popleft()] = seat
+        return seat
 
-    def _advance(self, request: Request, most: int) -> Row:
-        seat = self.running[request]
-        tokens = request.tokens[seat.cached : seat.cached + most]
-        row = Row(tokens, seat.cached, seat.slot, list(seat.pages))
-        seat.cached += len(tokens)
+    def _match(self, request: Request) -> tuple[list[int], int | None, set[int]]:
+        """The pages and the snapshot of the longest prefix that has both, and a seat's marks.
+
+        One mark is where the prompt parts from the cached pages, since others may part there too.
+        The other is its last whole page. The last token is always left, to give the logits.
+        """
+        if not self._limits.snapshots:
+            return [], None, set()
+        keys, snapshots = request.page_keys(len(request.tokens) - 1), self.snapshots.by_key
+        known = list(takewhile(self.pages.by_key.__contains__, keys))
+        marks = {len(known) * TOKENS_PER_PAGE, len(keys) * TOKENS_PER_PAGE}
+        while known and known[-1] not in snapshots:
+            known.pop()
+        pages = [self.pages.by_key[key] for key in known]
+        return pages, snapshots[known[-1]] if known else None, marks
+
+    def _advance(self, seat: Seat, end: int, plan: Plan) -> Row:
+        tokens = seat.request.tokens[seat.cached : end] or [0]  # the plan has a source for it
+        row, seat.cached = Row(tokens, seat.cached, seat.slot, seat.pages), end
+        if end % TOKENS_PER_PAGE == 0 and self.snapshots.free:
+            seat.saving[end] = self.snapshots.take()
+            plan.saves.append((seat.slot, seat.saving[end]))
         return row
+
+
+def _generates(seat: Seat) -> bool:
+    return not seat.prefilling and seat.cached + 1 < seat.request.max_len

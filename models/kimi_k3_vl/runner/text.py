@@ -1,6 +1,9 @@
-"""Generated tokens as text, cut at the first stop string."""
+"""Generated tokens as text or as a chat reply, and what ends them."""
 
-from kimi_k3_vl.runner.request import SamplingParams
+from dataclasses import replace
+
+from kimi_k3_vl.chat.parser import ReplyParser
+from kimi_k3_vl.runner.request import Request, SamplingParams, Token
 from kimi_k3_vl.stops import StopStrings
 from kimi_k3_vl.tokenizer import Tokenizer
 
@@ -22,3 +25,35 @@ class TextStream:
 
     def flush(self) -> str:
         return self.stops.flush() + self._decoder.flush()
+
+
+def append_token(request: Request, token: Token) -> Token:
+    """Adds a token to its request, and returns it with its text and its finish reason."""
+    request.tokens.append(token.id)
+    params, stream = request.params, request.text
+    if token.id in request.end_ids:
+        named = token.id in params.stop_token_ids
+        token = replace(token, finish_reason="stop", stop_reason=token.id if named else None)
+    elif len(request.tokens) >= request.max_len:
+        token = replace(token, finish_reason="length")
+    if request.reply:
+        return _parse(request.reply, token)
+    if stream is None:
+        return token
+    text = ""
+    if token.finish_reason != "stop" or params.include_stop_str_in_output:
+        text = stream.push(token.id, may_stop=request.num_generated >= params.min_tokens)
+    if stream.stops.found is not None:
+        return replace(token, text=text, finish_reason="stop", stop_reason=stream.stops.found)
+    return replace(token, text=text + stream.flush() if token.finish_reason else text)
+
+
+def _parse(reply: ReplyParser, token: Token) -> Token:
+    """Adds what a token gives to a chat reply, which a stop string may end."""
+    before = reply.reasoning_tokens
+    deltas = reply.push(token.id) if token.stop_reason is None else []
+    if token.finish_reason or reply.stopped:
+        deltas += reply.finish()
+        token = replace(token, finish_reason=reply.finish_reason(token.finish_reason == "length"))
+    text = "".join(delta.get("content", "") for delta in deltas)
+    return replace(token, text=text, deltas=deltas, is_reasoning=reply.reasoning_tokens > before)

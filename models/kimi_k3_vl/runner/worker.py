@@ -32,7 +32,7 @@ class Model(Protocol):
 
 @dataclass(frozen=True)
 class Setup:
-    """What rank 0 has decided. The other ranks are sent this, so they cannot disagree with it."""
+    """What rank 0 has decided, and sends to the other ranks."""
 
     directory: Path
     options: Options
@@ -52,7 +52,8 @@ class Worker:
         options, deployment, device = setup.options, setup.deployment, ranks.device
         self.ranks, self._on_gpu = ranks, device.type == "cuda"
         self._vision: VisionEncoder | None = None
-        with self._working():
+        self.steps = dict.fromkeys(("graph", "decode", "prefill", "mixed"), 0)
+        with ranks.together(), self.on_device():
 
             def load(comm: Communicator) -> tuple[int, Model]:
                 if comm.rank == 0 and (vision := VisionConfig.of(deployment.config)):
@@ -64,7 +65,7 @@ class Worker:
             self.name = next(iter(self.models.values())).name
             sharing = max(ranks.allgather(ranks.ranks_per_device))
             self.limits = choose_limits(options, deployment, sharing, self._free_bytes())
-            layout = CacheLayout(deployment)
+            self.layout = layout = CacheLayout(deployment)
             self.caches = {rank: layout.allocate(self.limits, device) for rank in self.models}
             self._inputs = Inputs(self.limits, layout.page_stride, device)
             config = options.cuda_graph_config
@@ -77,10 +78,22 @@ class Worker:
 
     def run(self, plan: Plan) -> Tensor:
         """fp32 [rows, vocab]: the logits after each row's last token. Valid until the next call."""
-        with self._working(), torch.inference_mode():
+        with self.on_device(), torch.inference_mode():
             self.ranks.publish(plan)
-            logits = self.graphs.replay(plan)
-            return self._forward(self._inputs.load(plan)) if logits is None else logits
+            if plan.sources:
+                self.ranks.broadcast(self._inputs.sampled)
+            self._copy_slots(plan.restores)
+            path, logits = "graph", self.graphs.replay(plan)
+            if logits is None:
+                path = "decode" if not plan.contexts else "mixed" if plan.generations else "prefill"
+                logits = self._forward(self._inputs.load(plan))
+            self._copy_slots(plan.saves)
+            self.steps[path] += 1
+            return logits
+
+    def keep(self, tokens: Tensor) -> None:
+        """Takes a step's tokens, on the device, for the `sources` of the next plan."""
+        self._inputs.sampled[: len(tokens)].copy_(tokens)
 
     def encode_image(self, patches: Tensor) -> Tensor:
         """Only rank 0 has the tower. The others get the rows that they need in each plan."""
@@ -97,11 +110,16 @@ class Worker:
         self.ranks.close()
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
+    def on_device(self) -> Iterator[None]:
         """The current device belongs to a thread, and steps may not run on the one that loaded."""
         device = torch.cuda.device(self.ranks.device) if self._on_gpu else nullcontext()
-        with self.ranks.together(), device, torch.no_grad():
+        with device, torch.no_grad():
             yield
+
+    def _copy_slots(self, pairs: list[tuple[int, int]]) -> None:
+        for source, target in pairs:
+            for caches in self.caches.values():
+                caches.copy_slot(source, target)
 
     def _forward(self, batch: Batch) -> Tensor:
         def forward(comm: Communicator) -> Tensor:

@@ -1,11 +1,13 @@
 """The routes, and the HTTP server around them."""
 
+import asyncio
 import secrets
 import socket
 import time
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kimi_k3_vl.runner.chat import Chats
 from kimi_k3_vl.runner.engine import Engine
@@ -14,6 +16,8 @@ from kimi_k3_vl.server.completions import create_completion
 from kimi_k3_vl.server.engine_thread import EngineThread
 from kimi_k3_vl.server.errors import ApiError, json_response
 from kimi_k3_vl.server.protocol import Service
+
+_FAILED_SECONDS = 1  # how long /health reports a failure, and clients then have to read their error
 
 
 def create_app(service: Service, api_key: str | None = None) -> FastAPI:
@@ -41,6 +45,11 @@ def create_app(service: Service, api_key: str | None = None) -> FastAPI:
         if service.thread.failure:
             raise ApiError(503, str(service.thread.failure))
         return Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = generate_latest(service.thread.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -90,18 +99,32 @@ class Server:
         model_name: str,
         api_key: str | None = None,
         fixed_sampling: bool = False,
+        max_queue_size: int = 1024,
+        stall_timeout: float = 25,
     ) -> None:
-        thread = EngineThread(engine, on_failure=self.stop)
+        thread = EngineThread(engine, max_queue_size, stall_timeout)
         self.service = Service(thread, model_name, Chats(engine), fixed_sampling)
         config = uvicorn.Config(create_app(self.service, api_key), log_config=None, lifespan="off")
         self._http = uvicorn.Server(config)
 
     def run(self, listener: socket.socket) -> None:
         try:
-            self._http.run([listener])
+            asyncio.run(self._serve(listener))
         finally:
             self.service.thread.stop()
 
     def stop(self) -> None:
         """Stops taking connections. `run` returns when the open requests have finished."""
         self._http.should_exit = True
+
+    async def _serve(self, listener: socket.socket) -> None:
+        http = asyncio.create_task(self._http.serve([listener]))
+        engine = asyncio.create_task(self.service.thread.run())
+        await asyncio.wait([http, engine], return_when=asyncio.FIRST_COMPLETED)
+        if not http.done():
+            engine.result()
+            await asyncio.wait([http], timeout=_FAILED_SECONDS)
+            self.stop()
+            await asyncio.wait([http], timeout=_FAILED_SECONDS)
+        if http.done():
+            http.result()

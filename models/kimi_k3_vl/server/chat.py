@@ -47,6 +47,7 @@ class ChatBody(BaseModel):
 async def create_chat_completion(service: Service, http: HttpRequest) -> Response:
     fields = await protocol.read_body(http)
     body, params = _read_settings(service, fields)
+    service.thread.check_room()  # before the work of preparing
     conversation = await asyncio.to_thread(Conversation.parse, fields)
     requests = await asyncio.to_thread(service.chats.prepare, conversation, params)
     tokenizer = service.thread.engine.tokenizer
@@ -61,12 +62,13 @@ async def create_chat_completion(service: Service, http: HttpRequest) -> Respons
     }
     prompt = requests[0].tokens[: requests[0].prompt_len]
     echoed = {"prompt_token_ids": prompt} if body.return_token_ids else {}
+    updates = service.generate(requests, http)
 
     async def chunks() -> AsyncGenerator[dict[str, Any], None]:
         options, unfinished = body.stream_options, len(choices)
-        for choice in choices:
-            yield {**head, "choices": [choice.opening()], **echoed}
-        async with aclosing(service.generate(requests, http)) as updates:
+        async with aclosing(updates):
+            for choice in choices:
+                yield {**head, "choices": [choice.opening()], **echoed}
             async for index, tokens in updates:
                 for piece in choices[index].pieces(tokens):
                     unfinished -= bool(piece["finish_reason"])
@@ -79,9 +81,7 @@ async def create_chat_completion(service: Service, http: HttpRequest) -> Respons
 
     if body.stream:
         return protocol.event_stream(chunks())
-    replies: list[list[Token]] = [[] for _ in requests]
-    async for index, tokens in service.generate(requests, http):
-        replies[index] += tokens
+    replies = await protocol.collect(updates, len(requests))
     whole = list(map(_Choice.whole, choices, replies))
     return json_response({**head, "choices": whole, **echoed, **_usage(choices)})
 
@@ -140,7 +140,7 @@ class _Choice:
         self._empty = {"role": "assistant", "content": ""}
         if thinking:
             self._empty["reasoning_content"] = ""
-        self.prompt_tokens = request.prompt_len - _UNBILLED_TOKENS
+        self.request = request
         self.completion_tokens = self.reasoning_tokens = 0
 
     def whole(self, tokens: list[Token]) -> dict[str, Any]:
@@ -184,8 +184,8 @@ class _Choice:
 
 
 def _usage(choices: list[_Choice]) -> dict[str, Any]:
-    usage = protocol.usage(choices[0].prompt_tokens, sum(c.completion_tokens for c in choices))
-    usage["prompt_tokens_details"] = {"cached_tokens": 0}
+    first, generated = choices[0].request, sum(choice.completion_tokens for choice in choices)
+    usage = protocol.usage(first.prompt_len - _UNBILLED_TOKENS, first.cached_tokens or 0, generated)
     usage["completion_tokens_details"] = {
         "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)
     }

@@ -42,6 +42,7 @@ async def create_completion(service: Service, http: HttpRequest) -> Response:
     params = protocol.take_sampling_params(fields, max_tokens=16)
     body = CompletionBody.model_validate(fields)
     service.check_model(body.model)
+    service.thread.check_room()  # before the work of preparing
     requests = await asyncio.to_thread(_prepare, service, body, params)
     tokenizer = service.thread.engine.tokenizer
     choices = [_Choice(index, request, body, tokenizer) for index, request in enumerate(requests)]
@@ -51,14 +52,16 @@ async def create_completion(service: Service, http: HttpRequest) -> Response:
         "created": int(time.time()),
         "model": service.model_name,
     }
-    prompt_tokens = sum(request.prompt_len for request in requests[:: params.n])
+    updates = service.generate(requests, http)
 
     def usage() -> dict[str, Any]:
-        return {"usage": protocol.usage(prompt_tokens, sum(choice.sent for choice in choices))}
+        firsts = requests[:: params.n]
+        counts = sum(r.prompt_len for r in firsts), sum(r.cached_tokens or 0 for r in firsts)
+        return {"usage": protocol.usage(*counts, sum(choice.sent for choice in choices))}
 
     async def chunks() -> AsyncGenerator[dict[str, Any], None]:
         options = body.stream_options
-        async with aclosing(service.generate(requests, http)) as updates:
+        async with aclosing(updates):
             async for index, tokens in updates:
                 chunk = {**head, "choices": [choices[index].render(tokens)]}
                 yield chunk | usage() if options.continuous_usage_stats else chunk
@@ -67,9 +70,7 @@ async def create_completion(service: Service, http: HttpRequest) -> Response:
 
     if body.stream:
         return protocol.event_stream(chunks())
-    replies: list[list[Token]] = [[] for _ in requests]
-    async for index, tokens in service.generate(requests, http):
-        replies[index] += tokens
+    replies = await protocol.collect(updates, len(requests))
     return json_response(
         {**head, "choices": list(map(_Choice.render, choices, replies)), **usage()}
     )

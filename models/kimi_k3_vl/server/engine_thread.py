@@ -4,60 +4,112 @@ import asyncio
 import logging
 import queue
 import threading
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from kimi_k3_vl.runner.engine import Engine
+from kimi_k3_vl.runner.engine import Engine, Results
 from kimi_k3_vl.runner.request import GenerationError, Request, Token
+from kimi_k3_vl.server.errors import ApiError
+from kimi_k3_vl.server.metrics import Metrics, Timing
 
 logger = logging.getLogger(__name__)
 
-Listener = Callable[[Token | Exception], None]
+_POLL_SECONDS = 0.2
+
+Updates = AsyncGenerator[tuple[int, list[Token]], None]
+_Inbox = asyncio.Queue[tuple[int, Token | Exception]]  # unbounded, so no reader holds up a step
+
+
+@dataclass(frozen=True)
+class _Open:
+    inbox: _Inbox
+    index: int
+    timing: Timing
 
 
 class EngineThread:
-    def __init__(self, engine: Engine, on_failure: Callable[[], None] = lambda: None) -> None:
-        self.engine, self._on_failure = engine, on_failure
+    """Only `_serve` runs on the engine's thread. The rest belongs to the event loop."""
+
+    def __init__(self, engine: Engine, max_queue_size: int, stall_timeout: float) -> None:
+        self.engine, self.metrics = engine, Metrics(engine)
         self.failure: GenerationError | None = None
+        self._max_queue_size, self._stall_timeout = max_queue_size, stall_timeout
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._listeners: dict[Request, Listener] = {}  # touched by the engine's thread only
+        self._open: dict[Request, _Open] = {}
+        self._watchers: set[asyncio.Task[None]] = set()  # the loop holds its tasks weakly
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._steps = 0
+
+    async def run(self) -> None:
+        """Starts the thread, and returns if the engine fails or stalls."""
+        self._loop = asyncio.get_running_loop()
         self._thread.start()
+        ranks, seen, quiet = self.engine.worker.ranks, None, 0.0
+        while not self.failure:
+            await asyncio.sleep(_POLL_SECONDS)
+            # A long prefill is no stall, since it makes exchanges in every layer.
+            progress = self._steps, ranks.exchanges
+            quiet = quiet + _POLL_SECONDS if self.engine.in_step and progress == seen else 0.0
+            seen = progress
+            if reason := ranks.failure():
+                self._fail(reason)
+            elif quiet >= self._stall_timeout:
+                self._fail(f"a rank has stalled for {self._stall_timeout:g} s")
 
     def stop(self) -> None:
         self._jobs.put(None)
-        self._thread.join()
+        if self._thread.is_alive() and not self.failure:  # a stalled step may never return
+            self._thread.join(self._stall_timeout)
 
-    async def generate(
+    def check_room(self) -> None:
+        if self.failure:
+            raise ApiError(503, str(self.failure))
+        if len(self._open) >= self.engine.limits.slots + self._max_queue_size:
+            self.metrics.refused.inc()
+            message = f"the queue of {self._max_queue_size} requests is full; try again later"
+            raise ApiError(429, message, code="queue_full")
+
+    def generate(
         self, requests: Sequence[Request], disconnected: Callable[[], Awaitable[None]]
-    ) -> AsyncGenerator[tuple[int, list[Token]], None]:
-        """Yields a request's index and its new tokens, `stream_interval` at a time after the first.
+    ) -> Updates:
+        """Queues the requests now, or refuses them. The result yields a request's index and its new
+        tokens, `stream_interval` at a time after the first.
 
-        The requests are aborted when one fails, `disconnected` returns, or the generator is closed.
+        The requests are aborted when one fails, `disconnected` returns, or the result is closed.
         """
-        loop = asyncio.get_running_loop()
-        results: asyncio.Queue[tuple[int, Token | Exception]] = asyncio.Queue()
-
-        def deliver(index: int, result: Token | Exception) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(results.put_nowait, (index, result))
+        self.check_room()
+        inbox = _Inbox()
+        for index, request in enumerate(requests):
+            self._open[request] = _Open(inbox, index, Timing(time.monotonic()))
+        self._jobs.put(partial(_each, self.engine.add, requests))
 
         async def watch() -> None:
             await disconnected()
-            self._jobs.put(partial(self._abort, requests))
-            deliver(0, ClientDisconnect())
+            self._abort(requests)
+            inbox.put_nowait((0, ClientDisconnect()))
 
-        self._jobs.put(partial(self._add, requests, deliver))
         watcher = asyncio.create_task(watch())
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        return self._updates(requests, inbox, watcher)
+
+    async def _updates(
+        self, requests: Sequence[Request], inbox: _Inbox, watcher: asyncio.Task[None]
+    ) -> Updates:
         interval = self.engine.options.stream_interval
         held: list[list[Token]] = [[] for _ in requests]
         started, unfinished = set(), len(requests)
         try:
             while unfinished:
-                index, result = await results.get()
+                if not inbox.empty():
+                    await asyncio.sleep(0)  # a reader that is catching up takes turns
+                index, result = await inbox.get()
                 if not isinstance(result, Token):
                     raise result
                 held[index].append(result)
@@ -68,42 +120,46 @@ class EngineThread:
                     yield index, tokens
         finally:
             watcher.cancel()
-            self._jobs.put(partial(self._abort, requests))
-
-    def _add(
-        self, requests: Sequence[Request], deliver: Callable[[int, Token | Exception], None]
-    ) -> None:
-        if self.failure:
-            return deliver(0, self.failure)
-        for index, request in enumerate(requests):
-            self._listeners[request] = partial(deliver, index)
-            self.engine.add(request)
+            self._abort(requests)
 
     def _abort(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            if self._listeners.pop(request, None):
-                self.engine.abort(request)
+        if requests := [request for request in requests if self._open.pop(request, None)]:
+            self.metrics.finished.labels("abort").inc(len(requests))
+            self._jobs.put(partial(_each, self.engine.abort, requests))
+
+    def _deliver(self, results: Results) -> None:
+        for request, result in results:
+            if entry := self._open.get(request):
+                self.metrics.observe(request, result, entry.timing)
+                entry.inbox.put_nowait((entry.index, result))
+                if not isinstance(result, Token) or result.finish_reason:
+                    del self._open[request]
+
+    def _fail(self, reason: str) -> None:
+        if not self.failure:
+            self.failure = GenerationError(f"the engine failed: {reason}")
+            logger.critical("%s", self.failure)
+            self._deliver([(request, self.failure) for request in self._open])
 
     def _serve(self) -> None:
-        while True:
-            if self._listeners and self._jobs.empty():
-                self._step()
-            elif job := self._jobs.get():
-                job()
-            else:
-                return
+        def post(function: Callable[[Any], None], argument: Any) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(function, argument)
 
-    def _step(self) -> None:
         try:
-            results = self.engine.step()
+            while not self.failure:
+                if not self.engine.scheduler.idle and self._jobs.empty():
+                    post(self._deliver, self.engine.step())
+                    self._steps += 1
+                elif job := self._jobs.get():
+                    job()
+                else:
+                    return
         except Exception as error:
-            logger.exception("the engine failed")
-            self.failure = GenerationError(f"the engine failed: {error}")
-            for listener in self._listeners.values():
-                listener(self.failure)
-            self._listeners.clear()
-            return self._on_failure()
-        for request, result in results:
-            self._listeners[request](result)
-            if not isinstance(result, Token) or result.finish_reason:
-                del self._listeners[request]
+            logger.exception("a step failed")
+            post(self._fail, str(error))
+
+
+def _each(action: Callable[[Request], None], requests: Sequence[Request]) -> None:
+    for request in requests:
+        action(request)

@@ -50,7 +50,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status = 500
         case _:
             status, message = 500, "internal error; see the server's log"
-    kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else kind
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -60,6 +61,8 @@ def install(app: FastAPI) -> None:
         response = json_response(body, status)
         if status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
+        elif status == 429:
+            response.headers["Retry-After"] = "1"
         return response
 
     # Starlette logs the traceback only of what reaches the handler for Exception itself.

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.runner.chat import Chats
 from kimi_k3_vl.runner.request import GenerationError, Request, SamplingParams, Token
-from kimi_k3_vl.server.engine_thread import EngineThread
+from kimi_k3_vl.server.engine_thread import EngineThread, Updates
 from kimi_k3_vl.server.errors import ApiError, describe
 
 MAX_BODY_BYTES = 64 << 20
@@ -41,9 +41,7 @@ class Service:
             message = f"the model {name!r} does not exist; this server has {self.model_name!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
-    def generate(
-        self, requests: Sequence[Request], http: HttpRequest
-    ) -> AsyncGenerator[tuple[int, list[Token]], None]:
+    def generate(self, requests: Sequence[Request], http: HttpRequest) -> Updates:
         """Call it after the body has been read. A client that leaves aborts the requests."""
         return self.thread.generate(requests, partial(_disconnected, http))
 
@@ -77,12 +75,21 @@ def take_sampling_params(body: dict[str, Any], **defaults: Any) -> SamplingParam
     return SamplingParams(**{"temperature": 1.0, **defaults, **given})
 
 
-def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, Any]:
+def usage(prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> dict[str, Any]:
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": min(cached_tokens, prompt_tokens)},
     }
+
+
+async def collect(updates: Updates, count: int) -> list[list[Token]]:
+    """The whole reply of each of `count` requests."""
+    replies: list[list[Token]] = [[] for _ in range(count)]
+    async for index, tokens in updates:
+        replies[index] += tokens
+    return replies
 
 
 def event_stream(chunks: AsyncGenerator[dict[str, Any], None]) -> StreamingResponse:

@@ -11,7 +11,6 @@ MAPPING = Mapping(tp_size=16, moe_tp_size=4, moe_ep_size=4)
 
 def criteria(deployment: Deployment) -> Iterator[Criterion]:
     yield from limits.layout(deployment, MAPPING)
-    yield limits.one_of("kv_cache_config.enable_block_reuse", deployment.block_reuse, False)
     yield Criterion(
         "speculative_config.decoding_type",
         deployment.speculation,
