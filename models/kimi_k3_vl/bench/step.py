@@ -39,15 +39,26 @@ class RankBench:
         self.resident_bytes = torch.cuda.memory_allocated() - before
         torch.cuda.empty_cache()
 
-    def measure(self, requests: int, context: int) -> dict[str, Any]:
-        """A decode step. `context` counts each request's new token."""
-        batch, caches = self.inputs(requests, context)
-        step = functools.partial(self.model.forward, batch, caches)
-        experts = self.check(batch, caches)
+    def measure(self, steps: list[tuple[int, int]]) -> list[dict[str, Any]]:
+        """A row for each (requests, context) of a decode step. A context counts the new token."""
+        rows = [self._time(*step) for step in steps]
+        # Profiling slows every later launch of a graph, so it comes after all the timing.
+        return [row | self._profile(*step) for row, step in zip(rows, steps, strict=True)]
+
+    def _profile(self, requests: int, context: int) -> dict[str, Any]:
+        step = functools.partial(self.model.forward, *self.inputs(requests, context))
         with recording() as launched:
             step()
-        replay = timing.captured(step)
-        ms, kernels = timing.median_ms(replay), timing.breakdown(replay, launched)
+        kernels = timing.breakdown(timing.captured(step), launched)
+        return {
+            "launches": sum(count for count, _ in kernels.values()),
+            "kernels": {k: {"launches": n, "ms": round(t, 3)} for k, (n, t) in kernels.items()},
+        }
+
+    def _time(self, requests: int, context: int) -> dict[str, Any]:
+        batch, caches = self.inputs(requests, context)
+        experts = self.check(batch, caches)
+        ms = timing.median_ms(timing.captured(lambda: self.model.forward(batch, caches)))
         return {
             "gpu": torch.cuda.get_device_name(),
             "target": self.model.name,
@@ -58,9 +69,7 @@ class RankBench:
             "floor_ms": round(self._bytes(requests, context, experts) / self._bytes_per_ms, 3),
             "read_tb_per_s": round(self._bytes_per_ms / 1e9, 2),
             "experts_per_layer": round(experts, 1),
-            "launches": sum(count for count, _ in kernels.values()),
             "resident_gb": round(self.resident_bytes / 1e9, 1),
-            "kernels": {k: {"launches": n, "ms": round(t, 3)} for k, (n, t) in kernels.items()},
         }
 
     def inputs(self, requests: int, context: int) -> tuple[Batch, Caches]:

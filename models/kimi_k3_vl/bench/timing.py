@@ -40,7 +40,7 @@ def breakdown(work: Callable[[], Any], launched: list[Kernel]) -> dict[str, tupl
 
     Launches overlap, so each is charged the time from the end of the one before to its own end.
     """
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
         work()
         torch.cuda.synchronize()
     events = [event for event in trace.events() or () if event.device_type == DeviceType.CUDA]

@@ -29,15 +29,14 @@ struct Blend {
 };
 
 template <int kThreads, int kSnapshotsAtOnce, int kPartsAtOnce>
-__global__ void __launch_bounds__(kThreads) attn_res_kernel(const Arguments a) {
-  if (a.inbox.patience_ms) release_successor();
-  RowTeam team;
-  const int hidden = a.query.size[0], column = team.column, count = a.snapshots.size[0];
+__global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2) attn_res_kernel(const Arguments a) {
+  const int hidden = a.query.size[0], column = RowTeam::first_column(), count = a.snapshots.size[0];
   const bool active = column < hidden;
   const Eight query = active ? Eight::load(a.query.at(column)) : Eight{};
   const uint4 norm = active && a.norm.data ? load16(a.norm.at(column)) : uint4{};
   auto score = [&](float squares, float dot) { return dot * rsqrtf(squares / hidden + a.eps); };
-  a.inbox.open();
+  RowTeam team;
+  if (!a.inbox.patience_ms) await_predecessor();
 
   for (int token = blockIdx.y; token < a.inbox.tokens(); token += gridDim.y) {
     const uint4 prefix = active && a.prefix.data ? load16(a.prefix.at(token, column)) : uint4{};
@@ -66,6 +65,7 @@ __global__ void __launch_bounds__(kThreads) attn_res_kernel(const Arguments a) {
       }
     }
 
+    release_successor();  // not sooner, so that its weights do not hold up the loads above
     Eight total = active ? a.inbox.sum<kPartsAtOnce>(token, column / 8) : Eight{};
     if (a.prefix.data) total.add(prefix);
     const uint4 updated = total.packed();
@@ -106,7 +106,7 @@ void attn_res(TensorView parts, int patience_ms, MaybeTensor prefix, TensorView 
     launch(attn_res_kernel<1024, 2, 1>, grid, out.device(), pdl, a);
   } else {
     // Fewer loads in flight take fewer registers, which lets all rows of a wide step run at once.
-    auto kernel = a.inbox.ranks() > 1 ? attn_res_kernel<256, 8, 16> : attn_res_kernel<256, 8, 1>;
+    auto kernel = a.inbox.ranks() > 1 ? attn_res_kernel<256, 4, 16> : attn_res_kernel<256, 4, 1>;
     launch(kernel, RowTeam::grid(hidden, tokens), out.device(), pdl, a);
   }
 }

@@ -77,7 +77,7 @@ __device__ inline void open_doorbells(Doorbell (&bells)[kCount]) {
 // A row of bf16 with one 16-byte vector a thread, over one cluster. Rows lie along the grid's y.
 class RowTeam {
  public:
-  static constexpr int kMaxCluster = 8, kMaxWidth = 16384, kMaxQuads = 4;
+  static constexpr int kMaxCluster = 8, kMaxWidth = 16384, kMaxQuads = 2;
 
   // The fewest threads a block with which `blocks` blocks cover `width`, or else 1,024.
   static Grid grid(int width, int rows, int blocks = kMaxCluster) {
@@ -88,7 +88,9 @@ class RowTeam {
     return {dim3(cluster, std::min(rows, 65535)), 32 * each, cluster, bytes};
   }
 
-  const int column = 8 * (blockIdx.x * blockDim.x + threadIdx.x);
+  __device__ static int first_column() { return 8 * (blockIdx.x * blockDim.x + threadIdx.x); }
+
+  const int column = first_column();
 
   __device__ RowTeam() {
     __shared__ Doorbell bells[2];

@@ -207,6 +207,8 @@ struct Situ {
   }
 
   __device__ static float limited(float x, float limit) {
-    return limit * tanhf(__fdividef(x, limit));
+    float y;  // good to 2^-11, a quarter of the rounding that follows
+    asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(__fdividef(x, limit)));
+    return limit * y;
   }
 };

@@ -12,6 +12,8 @@ from cutlass import Float32, Int32
 
 from kimi_k3_vl.csrc import dsl_ptx as ptx
 
+Fragment = tuple[list[Int32], list[Float32]]  # a word for each mma, and a scale for each row half
+
 UNIT_BYTES = 544
 PRESCALE, POSTSCALE = 2.0**100, 2.0**26
 
@@ -20,20 +22,19 @@ def prescaled(word: Int32) -> Int32:
     return ptx.asm("mul.rn.bf16x2 $0, $1, $2;", [word, 0x71807180], [Int32], pure=True)[0]
 
 
-def multiply_unit(
-    unit: Int32, lane: Int32, inputs: Sequence[Sequence[Int32]], sums: Sequence[Sequence[Float32]]
-) -> list[list[Float32]]:
-    """Adds the products of the unit at this shared address to `sums`. Each fragment has its own
-    four sums, and its own four words of input: elements 8t to 8t + 7 of its block, for column g."""
+def load_unit(unit: Int32, lane: Int32) -> list[Fragment]:
+    """This lane's part of the two fragments of the unit at a shared address."""
     words = ptx.load(unit + 16 * lane, 4)
-    (scales,) = ptx.load(unit + 512 + lane // 4 * 4, 1)
-    results = []
-    for fragment, (x, before) in enumerate(zip(inputs, sums, strict=True)):
-        block = ptx.mma(_operand(words[2 * fragment]), x[:2], ptx.zeros(4))
-        block = ptx.mma(_operand(words[2 * fragment + 1]), x[2:], block)
-        factors = [_scale(scales, 2 * fragment + half) for half in range(2)]
-        results.append([_fma(block[i], factors[i // 2], before[i]) for i in range(4)])
-    return results
+    (scales,) = ptx.load(unit + 512 + (lane & 28), 1)
+    return [(words[i : i + 2], [_scale(scales, i), _scale(scales, i + 1)]) for i in (0, 2)]
+
+
+def multiply(fragment: Fragment, x: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:
+    """Adds a fragment's product to `sums`. `x` is elements 8t to 8t + 7 of column g's block."""
+    words, scales = fragment
+    block = ptx.mma(_operand(words[0]), x[:2], ptx.zeros(4))
+    block = ptx.mma(_operand(words[1]), x[2:], block)
+    return [_fma(block[i], scales[i // 2], sums[i]) for i in range(4)]
 
 
 def _operand(word: Int32) -> list[Int32]:

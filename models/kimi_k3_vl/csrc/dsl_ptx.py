@@ -80,6 +80,10 @@ def load(place: Any, count: int, kind: Any = Int32, when: Any = True) -> list[An
     return asm(text, [place], [kind] * count, when=when)
 
 
+def touch(place: Int64, when: Any) -> None:
+    asm("prefetch.global.L1 [$0];", [place], when=when)
+
+
 def store(place: Any, values: Sequence[Any], when: Any = True, order: str = "") -> None:
     vector, names = _operands(1, len(values))
     asm(f"st{order}.{_space(place)}{vector}.b32 [$0], {names};", [place, *values], when=when)
@@ -109,20 +113,37 @@ def zeros(count: int) -> list[Float32]:
     return [Float32(0) for _ in range(count)]
 
 
-def divide(n: Int32, by: int) -> tuple[Int32, Int32]:
+def divide(n: Any, by: Any) -> tuple[Any, Any]:
     """`divmod` of a number that is not negative, without the cost of a signed floor."""
+    if isinstance(n, int):
+        return divmod(n, by)
     quotient = Int32(cutlass.Uint32(n) // cutlass.Uint32(by))
     return quotient, n - quotient * by
 
 
-def block_barrier() -> None:
-    """A barrier of the whole block that warps may reach from different branches."""
-    asm("barrier.sync 1;", [])
+def lane_and_warp() -> tuple[Int32, Int32]:
+    warp, lane = divide(cute.arch.thread_idx()[0], 32)
+    return lane, cute.arch.make_warp_uniform(warp)
 
 
-def barrier_init(barrier: Int32, when: Any) -> None:
-    asm("mbarrier.init.shared::cta.b64 [$0], 1;", [barrier], when=when)
+def clock() -> Int32:
+    return asm("mov.u32 $0, %clock;", [], [Int32])[0]
+
+
+def release_successor(when: Any = True) -> None:
+    """One warp's call counts for its block."""
+    asm("griddepcontrol.launch_dependents;", [], when=when)
+
+
+def barrier_init(barrier: Int32, arrivals: Any, when: Any) -> None:
+    asm("mbarrier.init.shared::cta.b64 [$0], $1;", [barrier, arrivals], when=when)
     asm("fence.mbarrier_init.release.cluster;", [])
+
+
+def warp_arrive(barrier: Int32, lane: Int32) -> None:
+    """One arrival for the whole warp."""
+    cute.arch.sync_warp()
+    asm("mbarrier.arrive.shared::cta.b64 _, [$0];", [barrier], when=lane == 0)
 
 
 def barrier_expect(barrier: Int32, size: Any, when: Any) -> None:

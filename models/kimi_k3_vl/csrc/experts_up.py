@@ -1,9 +1,9 @@
 """The experts' gate and up matrices, with SiTU.
 
 Each block streams a run of tiles through a ring. A tile is 8 gate and 8 up rows of one group's
-expert. Up to 14 warps split its columns, and hold the group's latents in registers. One more warp
-refills the ring, adds up the others' sums, and writes the activation: times the pair's routing
-weight, and prescaled for `experts_down`.
+expert. Up to 14 warps split its columns, and hold the group's latents in registers. Each leaves its sums
+in its own part of the stage. Two more warps take turns to add those up, refill the stage, and write
+the activation: times the pair's routing weight, and prescaled for `experts_down`.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,8 @@ from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
 from kimi_k3_vl.csrc import dsl_mxfp4 as mxfp4
 from kimi_k3_vl.csrc import dsl_ptx as ptx
 
-_RING_BYTES = 92 << 10  # leaves room for `experts_down` to fill its own
+FINISHERS = 2
+_LOG2_E = 1.4426950408889634
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Program:
     latent: int
     width: int
     top_k: int
+    alone: int  # takes a whole SM; otherwise `experts_down` fills its rings beside it
     pdl: int
 
     def __post_init__(self) -> None:
@@ -30,9 +32,10 @@ class Program:
         self.each = -(-self.units // 14)
         self.warps = -(-self.units // self.each)
         self.tile_bytes = self.units * mxfp4.UNIT_BYTES
-        self.stages = max(1, min(8, _RING_BYTES // self.tile_bytes))
-        self.partials = self.stages * self.tile_bytes  # float32 [2, warps, lanes, 4]
-        self.barriers = self.partials + 2 * self.warps * 512
+        fitting = (210 << 10 if self.alone else 120 << 10) // self.tile_bytes
+        self.stages = min(8, max(1, fitting // FINISHERS * FINISHERS))
+        self.finishers = min(FINISHERS, self.stages)  # A stage always has the same finisher.
+        self.barriers = self.stages * self.tile_bytes  # full and summed, by stage
 
     def arguments(self) -> list[Any]:
         return [
@@ -54,8 +57,8 @@ class Program:
             latent, weights, experts, pairs, gate_up, hidden, gate_limit, up_limit
         )
         ptx.launch(
-            kernel, blocks, 32 * (self.warps + 1), self.barriers + 8 * self.stages, self.pdl, stream,
-            min_blocks_per_mp=2 if self.each <= 4 else 1,
+            kernel, blocks, 32 * (self.warps + self.finishers), self.barriers + 16 * self.stages,
+            self.pdl, stream, min_blocks_per_mp=1 if self.alone or self.each > 4 else 2,
         )  # fmt: skip
 
     @cute.kernel
@@ -63,82 +66,89 @@ class Program:
         self, latent: Any, weights: Any, experts: Any, pairs: Any, gate_up: Any, hidden: Any,
         gate_limit: Float32, up_limit: Float32,
     ) -> None:  # fmt: skip
-        thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
-        lane, warp = thread % 32, cute.arch.make_warp_uniform(thread // 32)
-        blocks, base = cute.arch.grid_dim()[0], ptx.shared_base()
-        ptx.barrier_init(base + self.barriers + 8 * thread, thread < self.stages)
+        (lane, warp), base = ptx.lane_and_warp(), ptx.shared_base()
+        arrivals, setting_up = (
+            1 + (lane & 1) * (self.warps - 1),
+            (warp == 0) & (lane < 2 * self.stages),
+        )
+        ptx.barrier_init(base + self.barriers + 8 * lane, arrivals, setting_up)
         cute.arch.sync_threads()
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
-        # The whole head of the plan is read with the count, so that what follows hits L1.
+        # The heads of the plan are read with its count, so that what follows hits L1.
         head = ptx.load(ptx.address(experts, lane), 1, when=lane < experts.shape[0])[0]
-        total = cute.arch.shuffle_sync(head, 0) * self.tiles
-        begin = total // blocks * block + cutlass.min(block, total % blocks)
-        end = begin + total // blocks + Int32(block < total % blocks)
+        ptx.touch(ptx.address(pairs, lane), (warp == 0) & (lane < pairs.shape[0]))
+        block = cute.arch.block_idx()[0]
+        each, extra = ptx.divide(
+            cute.arch.shuffle_sync(head, 0) * self.tiles, cute.arch.grid_dim()[0]
+        )
+        begin, count = each * block + cutlass.min(block, extra), each + Int32(block < extra)
 
-        if warp == self.warps:
-            self.fetch(
-                base, gate_up, experts, begin, lane, (lane < self.stages) & (begin + lane < end)
-            )
-            for item in cutlass.range(begin, end, unroll=1):
-                n = item - begin
-                columns = ptx.load(ptx.address(pairs, item // self.tiles, 2 * (lane % 4)), 2)
+        if warp >= self.warps:
+            first = warp - self.warps
+            ahead = first + lane * self.finishers
+            filling = (ahead < self.stages) & (ahead < count)
+            self.copy(base, ahead, self.source(gate_up, experts, begin + ahead, filling), filling)
+            for n in cutlass.range(first, count, self.finishers, unroll=1):
+                group, tile = ptx.divide(begin + n, self.tiles)
+                refill = (lane == 0) & (n + self.stages < count)
+                source = self.source(gate_up, experts, begin + n + self.stages, refill)
+                columns = ptx.load(ptx.address(pairs, group, 2 * (lane & 3)), 2)
                 factors = self.factors(weights, columns)
-                source = self.source(gate_up, experts, item + self.stages, item + self.stages < end)
-                ptx.block_barrier()
-                self.copy(base, n, source, (lane == 0) & (item + self.stages < end))
-                self.activate(base, n, item, lane, columns, factors, hidden, gate_limit, up_limit)
+                sums = self.add_up(base, n, lane)
+                self.copy(base, n, source, refill)
+                place = ptx.address(hidden, group, 2 * (lane & 3), 8 * tile + (lane >> 2))
+                self.activate(place, sums, columns, factors, gate_limit, up_limit)
         else:
-            for group in cutlass.range(
-                begin // self.tiles, (end + self.tiles - 1) // self.tiles, unroll=1
-            ):
-                inputs = self.load_inputs(latent, pairs, group, warp, lane)
-                start = cutlass.max(begin, group * self.tiles)
-                for item in cutlass.range(
-                    start, cutlass.min(end, (group + 1) * self.tiles), unroll=1
-                ):
-                    self.multiply(base, item - begin, warp, lane, inputs)
-                    ptx.block_barrier()
+            end = begin + count
+            groups = (
+                ptx.divide(begin, self.tiles)[0],
+                ptx.divide(end + self.tiles - 1, self.tiles)[0],
+            )
+            for current in cutlass.range(groups[0], groups[1], unroll=1):
+                inputs = self.load_inputs(latent, pairs, current, warp, lane)
+                start = current * self.tiles - begin
+                stop = cutlass.min(count, start + self.tiles)
+                for item in cutlass.range(cutlass.max(start, 0), stop, unroll=1):
+                    self.multiply(base, item, warp, lane, inputs)
 
     def source(self, gate_up: Any, experts: Any, item: Int32, when: Any) -> Int64:
-        (expert,) = ptx.load(ptx.address(experts, 1 + item // self.tiles), 1, when=when)
-        return ptx.address(gate_up, expert, item % self.tiles)
+        group, tile = ptx.divide(item, self.tiles)
+        (expert,) = ptx.load(ptx.address(experts, 1 + group), 1, when=when)
+        return ptx.address(gate_up, expert, tile)
 
     def copy(self, base: Int32, n: Int32, source: Int64, when: Any) -> None:
-        slot = n % self.stages
-        barrier = base + self.barriers + 8 * slot
-        ptx.barrier_expect(barrier, self.tile_bytes, when)
-        ptx.copy_weights(base + slot * self.tile_bytes, source, self.tile_bytes, barrier, when)
-
-    def fetch(
-        self, base: Int32, gate_up: Any, experts: Any, begin: Int32, n: Int32, when: Any
-    ) -> None:
-        self.copy(base, n, self.source(gate_up, experts, begin + n, when), when)
+        slot = ptx.divide(n, self.stages)[1]
+        full = base + self.barriers + 16 * slot
+        ptx.barrier_expect(full, self.tile_bytes, when)
+        ptx.copy_weights(base + slot * self.tile_bytes, source, self.tile_bytes, full, when)
 
     def load_inputs(
         self, latent: Any, pairs: Any, group: Int32, warp: Int32, lane: Int32
     ) -> list[Any]:
-        (pair,) = ptx.load(ptx.address(pairs, group, lane // 4), 1)
-        first = 2 * self.each * warp
-        source = ptx.address(latent, pair // self.top_k, 32 * first + 8 * (lane % 4))
+        (pair,) = ptx.load(ptx.address(pairs, group, lane >> 2), 1)
+        first, even = 2 * self.each * warp, self.units % self.each == 0
+        source = ptx.address(latent, ptx.divide(pair, self.top_k)[0], 32 * first + 8 * (lane & 3))
         blocks = [
-            ptx.load(source + 64 * i, 4, when=(pair >= 0) & (first + i < 2 * self.units))
+            ptx.load(source + 64 * i, 4, when=(pair >= 0) & (even or first + i < 2 * self.units))
             for i in range(2 * self.each)
         ]
         return [[mxfp4.prescaled(word) for word in words] for words in blocks]
 
     def multiply(self, base: Int32, n: Int32, warp: Int32, lane: Int32, inputs: list[Any]) -> None:
-        slot, sums = n % self.stages, [ptx.zeros(4), ptx.zeros(4)]
-        ptx.barrier_wait(base + self.barriers + 8 * slot, n // self.stages)
+        (turn, slot), sums = ptx.divide(n, self.stages), ptx.zeros(4)
+        own = base + slot * self.tile_bytes + self.each * mxfp4.UNIT_BYTES * warp
+        ptx.barrier_wait(base + self.barriers + 16 * slot, turn)
         for i in range(self.each):
-            unit = self.each * warp + i
             if self.units % self.each:  # Past the end the inputs are zero, and any unit will do.
-                unit = cutlass.min(unit, self.units - 1)
-            place = base + slot * self.tile_bytes + unit * mxfp4.UNIT_BYTES
-            sums = mxfp4.multiply_unit(place, lane, inputs[2 * i : 2 * i + 2], sums)
-        place = base + self.partials + (n % 2 * self.warps + warp) * 512 + 16 * lane
-        ptx.store(place, [a + b for a, b in zip(*sums, strict=True)])
+                unit = own + ptx.choose(self.each * warp + i < self.units, i * mxfp4.UNIT_BYTES, 0)
+            else:
+                unit = own + i * mxfp4.UNIT_BYTES
+            for fragment, x in zip(mxfp4.load_unit(unit, lane), inputs[2 * i :], strict=False):
+                sums = mxfp4.multiply(fragment, x, sums)
+        ptx.store(own + 16 * lane, sums)
+        ptx.warp_arrive(base + self.barriers + 16 * slot + 8, lane)
 
     def factors(self, weights: Any, columns: list[Int32]) -> list[Float32]:
         return [
@@ -146,25 +156,33 @@ class Program:
             for pair in columns
         ]
 
+    def add_up(self, base: Int32, n: Int32, lane: Int32) -> list[Float32]:
+        """A tile's gate and up sums. Its stage may then be refilled."""
+        (turn, slot), sums = ptx.divide(n, self.stages), ptx.zeros(4)
+        ptx.barrier_wait(base + self.barriers + 16 * slot + 8, turn)
+        for warp in range(self.warps):
+            place = base + slot * self.tile_bytes + self.each * mxfp4.UNIT_BYTES * warp + 16 * lane
+            sums = [a + b for a, b in zip(sums, ptx.load(place, 4, Float32), strict=True)]
+        ptx.asm("fence.proxy.async.shared::cta;", [])
+        cute.arch.sync_warp()
+        return [value * mxfp4.POSTSCALE for value in sums]
+
     def activate(
-        self, base: Int32, n: Int32, item: Int32, lane: Int32, columns: list[Int32],
-        factors: list[Float32], hidden: Any, gate_limit: Float32, up_limit: Float32,
+        self, place: Int64, sums: list[Float32], columns: list[Int32], factors: list[Float32],
+        gate_limit: Float32, up_limit: Float32,
     ) -> None:  # fmt: skip
-        place = base + self.partials + n % 2 * self.warps * 512 + 16 * lane
-        parts = [ptx.load(place + 512 * warp, 4, Float32) for warp in range(self.warps)]
-        sums = [sum(each[1:], each[0]) * mxfp4.POSTSCALE for each in zip(*parts, strict=True)]
         for i in range(2):
             gate, up = sums[i], sums[2 + i]
-            sigmoid = _approximate("rcp", 1.0 + _approximate("ex2", gate * -1.4426950408889634))
-            value = _limited(gate, gate_limit) * sigmoid * _limited(up, up_limit)
-            row = item % self.tiles * 8 + lane // 4
-            place = ptx.address(hidden, item // self.tiles, 2 * (lane % 4) + i, row)
-            ptx.store_bf16(place, value * factors[i] * mxfp4.PRESCALE, columns[i] >= 0)
+            sigmoid = _approximate(
+                "rcp.approx.ftz", 1.0 + _approximate("ex2.approx.ftz", gate * -_LOG2_E)
+            )
+            value = _limited(gate, gate_limit) * sigmoid * _limited(up, up_limit) * factors[i]
+            ptx.store_bf16(place + 2 * self.width * i, value * mxfp4.PRESCALE, columns[i] >= 0)
 
 
 def _approximate(function: str, x: Float32) -> Float32:
-    return ptx.asm(f"{function}.approx.f32 $0, $1;", [x], [Float32], pure=True)[0]
+    return ptx.asm(f"{function}.f32 $0, $1;", [x], [Float32], pure=True)[0]
 
 
 def _limited(x: Float32, limit: Float32) -> Float32:
-    return limit * _approximate("tanh", x * _approximate("rcp", limit))
+    return limit * _approximate("tanh.approx", x * _approximate("rcp.approx.ftz", limit))

@@ -1,8 +1,8 @@
 """A bf16 matrix times up to 8 tokens a block.
 
 A block owns `tiles * height` rows. Bulk copies stream them through a ring of stages, each one tile
-by up to 1,024 columns, and fill the ring before the input is ready. The 8 warps split the columns
-and keep their part of the input in registers.
+by up to 1,024 columns, and fill the ring before the input is ready. The 8 warps split the columns,
+and refill up to half of the ring at a time.
 
 A lane's 16 bytes of one row serve as the whole A operand: an mma takes them as two rows, and each
 of two mmas pairs one of those with the matching half of the lane's 16 bytes of input.
@@ -18,7 +18,6 @@ from kimi_k3_vl.csrc import dsl_ptx as ptx
 
 WARPS, TOKENS = 8, 8
 THREADS = 32 * WARPS
-_RESIDENT_STEPS = 8  # A step of the input takes 16 registers.
 
 
 @dataclass
@@ -32,7 +31,9 @@ class Program:
     fp32: int
     pushed: int
     peers: int
-    prefetches: int
+    l2_bytes: int
+    pace: int
+    release_step: int
     pdl: int
 
     def __post_init__(self) -> None:
@@ -45,10 +46,19 @@ class Program:
         self.stage_bytes = self.height * self.pitch
         self.total = self.tiles * self.steps
         self.stages = max(1, min(self.total, self.ring_bytes // self.stage_bytes))
+        # A step's input takes 16 registers. With few tiles a step is too short to hide the next
+        # one's load, so all are loaded at once.
+        self.looped = 0 if self.steps <= (8 if self.tiles <= 2 else 2) else self.k // self.span
+        self.batch = max(1, min(self.stages // 2, WARPS))
+        self.chains = 4 if self.tiles == 1 else 2
+        # Few registers leave room for the launches on either side.
+        self.crowd = 5 if self.steps == 1 else 2 if self.looped and self.tiles <= 5 else 1
         self.item = 4 if self.fp32 else 2
         self.partials = self.stages * self.stage_bytes  # float32 [warps, tokens, own]
         self.staged = self.partials + 4 * WARPS * TOKENS * self.own  # [tokens, own]
         self.barriers = self.staged + TOKENS * self.own * self.item
+        self.ready = self.barriers + 8 * self.stages  # set once the input is
+        self.ahead = min(self.total, self.stages + self.l2_bytes // self.stage_bytes)
 
     def arguments(self) -> list[Any]:
         dtype, kept = Float32 if self.fp32 else BFloat16, self.heads * self.rows - self.pushed
@@ -58,128 +68,178 @@ class Program:
             ptx.fake(dtype, None, kept) if kept else None,
             ptx.fake(dtype, None, self.pushed) if self.peers else None,
             ptx.fake(Int64, self.peers) if self.peers else None,
-            ptx.fake(BFloat16, None) if self.prefetches else None,
         ]
 
     @cute.jit
     def __call__(
-        self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any, prefetch: Any, stream: Any
+        self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any, stream: Any
     ) -> None:
         blocks = -(-self.heads * self.rows // self.own) * ((x.shape[0] + TOKENS - 1) // TOKENS)
-        kernel = self.gemv(x, weight, out, outbox, offsets, prefetch)
-        ptx.launch(kernel, blocks, THREADS, self.barriers + 8 * self.stages, self.pdl, stream)
+        kernel = self.gemv(x, weight, out, outbox, offsets)
+        ptx.launch(
+            kernel, blocks, THREADS, self.ready + 4, self.pdl, stream, min_blocks_per_mp=self.crowd
+        )
 
     @cute.kernel
-    def gemv(self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any, prefetch: Any) -> None:
-        thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
-        lane, warp = thread % 32, cute.arch.make_warp_uniform(thread // 32)
+    def gemv(self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any) -> None:
+        ptx.release_successor(self.release_step < 0)
+        (lane, warp), base = ptx.lane_and_warp(), ptx.shared_base()
+        thread, (g, t) = 32 * warp + lane, ptx.divide(lane, 4)
         row_blocks = -(-self.heads * self.rows // self.own)
-        first_row, first_token = block % row_blocks * self.own, block // row_blocks * TOKENS
+        batch, block = ptx.divide(cute.arch.block_idx()[0], row_blocks)
+        first_row, first_token = block * self.own, batch * TOKENS
         tokens = cutlass.min(x.shape[0] - first_token, TOKENS)
-        base = ptx.shared_base()
 
         for first in cutlass.range_constexpr(0, self.stages, THREADS):
-            ptx.barrier_init(
-                base + self.barriers + 8 * (first + thread), first + thread < self.stages
-            )
+            index = first + thread
+            ptx.barrier_init(base + self.barriers + 8 * index, 1, index < self.stages)
+        ptx.store(base + self.ready, [0], thread == 0)
         cute.arch.sync_threads()
-        for stage in range(warp, self.stages, WARPS):
-            self.fetch(base, weight, first_row, stage, lane, True)
-        if cutlass.const_expr(self.prefetches):
-            self.prefetch(prefetch, block, thread, row_blocks)
         peers = ptx.peer_offsets(offsets, self.peers, WARPS, warp)
+        column, live = 32 * warp + 8 * t, g < tokens
+        source = ptx.address(x, first_token + g, ptx.divide(first_row, self.rows)[0], column)
+        if warp == WARPS - 1:
+            self.fetch_ahead(base, weight, first_row, lane)
         cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        ptx.store(base + self.ready, [1], thread == 0, order=".volatile")
+        ptx.release_successor(min(self.release_step, self.looped - 1) <= 0)
 
-        column = 32 * warp + 8 * (lane % 4)
-        source = ptx.address(x, first_token + lane // 4, first_row // self.rows, column)
-        inputs = self.resident_inputs(source, column, lane // 4 < tokens)
-        for tile in cutlass.range(self.tiles, unroll=1):
-            low, high = self.multiply_tile(
-                base, weight, first_row, tile, thread, column, source, inputs, lane // 4 < tokens
-            )
-            row = tile * self.height + lane // 4
-            place = base + self.partials + 4 * ((warp * TOKENS + 2 * (lane % 4)) * self.own + row)
-            ptx.store(place, [low], lane // 4 < self.height)
-            ptx.store(place + 4 * self.own, [high], lane // 4 < self.height)
+        where = base, weight, first_row, lane, warp, column
+        sums = ptx.zeros(4 * self.chains * self.tiles)
+        rest = [self.load_inputs(s, source, column, live) for s in range(self.looped, self.steps)]
+        if cutlass.const_expr(self.looped):
+            upcoming = self.load_inputs(0, source, column, live)
+            for step in cutlass.range(self.looped, unroll=1):
+                ptx.release_successor(step == min(self.release_step, self.looped - 1))
+                inputs = upcoming
+                upcoming = self.load_inputs(
+                    step + 1, source, column, live & (step + 1 < self.looped)
+                )
+                sums = self.multiply(where, step, inputs, sums)
+        for last in cutlass.range_constexpr(self.looped, self.steps):
+            sums = self.multiply(where, last, rest[last - self.looped], sums)
+        if cutlass.const_expr(self.looped == self.steps):
+            for tile in cutlass.range_constexpr(self.tiles):
+                self.store_partials(base, lane, warp, tile, sums)
         cute.arch.sync_threads()
 
-        for index in range(thread, tokens * self.own, THREADS):
+        for index in cutlass.range(thread, tokens * self.own, THREADS, unroll=1):
             self.finish(base, out, index, first_row, first_token)
         if cutlass.const_expr(self.peers):
             cute.arch.sync_threads()
-            per_vector = 16 // self.item
-            for index in range(lane * per_vector, tokens * self.own, 32 * per_vector):
-                target = first_row + index % self.own
+            each = 16 // self.item
+            for index in cutlass.range(lane * each, tokens * self.own, 32 * each, unroll=1):
+                token, row = ptx.divide(index, self.own)
                 ptx.push(
                     base + self.staged + index * self.item,
-                    ptx.address(outbox, first_token + index // self.own, target),
-                    peers, self.peers, WARPS, warp, target < self.pushed,
+                    ptx.address(outbox, first_token + token, first_row + row),
+                    peers, self.peers, WARPS, warp, first_row + row < self.pushed,
                 )  # fmt: skip
 
-    def fetch(
-        self, base: Int32, weight: Any, first_row: Int32, stage: Any, lane: Int32, when: Any
-    ) -> None:
-        """One warp starts the copies of a stage. Rows past the matrix repeat its last."""
-        tile, step, slot = stage // self.steps, stage % self.steps, stage % self.stages
+    @cute.jit
+    def fetch_ahead(self, base: Int32, weight: Any, first_row: Int32, lane: Int32) -> None:
+        """Fills the ring, then L2. A burst would queue the running kernels' loads behind it, so
+        this keeps to a pace until the input is ready."""
+        stage, ready, due = Int32(0), Int32(0), ptx.clock()
+        while (stage < self.stages) | ((stage < self.ahead) & (ready == 0)):
+            if (ready != 0) | (ptx.clock() - due >= 0):
+                if stage < self.stages:
+                    self.fetch(base, weight, first_row, stage, lane)
+                else:
+                    source, size = self.locate(weight, first_row, stage, lane)
+                    ptx.prefetch_l2(source, size, lane < self.height)
+                stage += 1
+                due += self.height * 2 * self.span // self.pace
+            else:
+                ptx.asm("nanosleep.u32 32;", [])
+            ready = ptx.asm("ld.volatile.shared.b32 $0, [$1];", [base + self.ready], [Int32])[0]
+
+    def locate(self, weight: Any, first_row: Int32, stage: Any, lane: Int32) -> tuple[Int64, Any]:
+        """The address and size of this lane's row of a stage. Past the matrix it is the last."""
+        step, tile = ptx.divide(stage, self.tiles)
         row = cutlass.min(first_row + tile * self.height + lane, self.heads * self.rows - 1)
-        source = ptx.address(weight) + (Int64(row) * self.k + step * self.span) * 2
-        size = 2 * cutlass.min(self.span, self.k - step * self.span)
-        barrier, place = base + self.barriers + 8 * slot, base + slot * self.stage_bytes
-        ptx.barrier_expect(barrier, size * self.height, (lane == 0) & when)
-        ptx.copy_weights(
-            place + lane * self.pitch, source, size, barrier, (lane < self.height) & when
+        width = (
+            cutlass.min(self.span, self.k - step * self.span) if self.k % self.span else self.span
         )
+        return ptx.address(weight) + (Int64(row) * self.k + step * self.span) * 2, 2 * width
 
-    def prefetch(self, weights: Any, block: Int32, thread: Int32, blocks: int) -> None:
-        pieces, size = blocks * 32, weights.shape[0] // 8 * 16
-        each = (size + 128 * pieces - 1) // (128 * pieces) * 128
-        start = (thread * blocks + block) * each
-        length = cutlass.min(each, size - start)
-        ptx.prefetch_l2(ptx.address(weights) + start, length, (thread < 32) & (length > 0))
+    def fetch(self, base: Int32, weight: Any, first_row: Int32, stage: Any, lane: Int32) -> None:
+        """One warp starts the copies of a stage."""
+        source, size = self.locate(weight, first_row, stage, lane)
+        slot = ptx.divide(stage, self.stages)[1]
+        full, place = base + self.barriers + 8 * slot, base + slot * self.stage_bytes
+        ptx.barrier_expect(full, size * self.height, lane == 0)
+        ptx.copy_weights(place + lane * self.pitch, source, size, full, lane < self.height)
 
-    def chunks(self, step: int, column: Int32) -> list[tuple[int, Any]]:
+    @cute.jit
+    def refill(
+        self,
+        base: Int32,
+        weight: Any,
+        first_row: Int32,
+        first: Any,
+        count: Any,
+        lane: Int32,
+        warp: Int32,
+    ) -> None:
+        """Replaces `count` finished stages, a warp each."""
+        cute.arch.sync_threads()
+        if (warp < count) & (first + warp + self.stages < self.total):
+            self.fetch(base, weight, first_row, first + warp + self.stages, lane)
+
+    def chunks(self, step: Any, column: Int32) -> list[tuple[int, Any]]:
         """This lane's vectors of a step: their offsets from `column`, and whether they exist."""
-        width = min(self.span, self.k - step * self.span)
+        width = min(self.span, self.k - step * self.span) if isinstance(step, int) else self.span
         return [
             (start, True if start + 32 * WARPS <= width else column + start < width)
             for start in range(0, width, 32 * WARPS)
         ]
 
-    def load_inputs(self, step: int, source: Int64, column: Int32, live: Any) -> list[Any]:
+    def load_inputs(self, step: Any, source: Int64, column: Int32, live: Any) -> list[Int32]:
         return [
-            ptx.load(source + 2 * (step * self.span + start), 4, when=live & exists)
+            word
             for start, exists in self.chunks(step, column)
+            for word in ptx.load(source + 2 * (step * self.span + start), 4, when=live & exists)
         ]
 
-    def resident_inputs(self, source: Int64, column: Int32, live: Any) -> list[Any]:
-        steps = self.steps if self.steps <= _RESIDENT_STEPS else 0
-        return [self.load_inputs(step, source, column, live) for step in range(steps)]
-
-    def multiply_tile(
-        self, base: Int32, weight: Any, first_row: Int32, tile: Int32, thread: Int32, column: Int32,
-        source: Int64, inputs: list[Any], live: Any,
-    ) -> tuple[Float32, Float32]:  # fmt: skip
-        """This warp's part of the sums of lane row g for tokens 2t and 2t + 1."""
-        row, sums = cutlass.min(thread % 32 // 4, self.height - 1), [ptx.zeros(4) for _ in range(4)]
-        for step in range(self.steps):
-            stage = tile * self.steps + step
-            vectors = inputs[step] if inputs else self.load_inputs(step, source, column, live)
-            ptx.barrier_wait(base + self.barriers + 8 * (stage % self.stages), stage // self.stages)
-            place = base + stage % self.stages * self.stage_bytes + row * self.pitch + 2 * column
+    def multiply(
+        self, where: Any, step: Any, inputs: list[Int32], sums: list[Float32]
+    ) -> list[Float32]:
+        """Adds one step's columns to every tile's chains of four sums."""
+        base, weight, first_row, lane, warp, column = where
+        own = base + cutlass.min(lane >> 2, self.height - 1) * self.pitch + 2 * column
+        sums = list(sums)
+        for tile in range(self.tiles):
+            stage = step * self.tiles + tile
+            turn, slot = ptx.divide(stage, self.stages)
+            ptx.barrier_wait(base + self.barriers + 8 * slot, turn)
             for i, (start, exists) in enumerate(self.chunks(step, column)):
-                weights = ptx.load(place + 2 * start, 4, when=exists)
+                weights = ptx.load(own + slot * self.stage_bytes + 2 * start, 4, when=exists)
                 for half in range(2):
-                    chain = i % 2 * 2 + half
-                    sums[chain] = ptx.mma(weights, vectors[i][half::2], sums[chain])
-            if self.total > self.stages:
-                cute.arch.sync_threads()
-                wanted = (stage + self.stages < self.total) & (thread // 32 == step % WARPS)
-                self.fetch(base, weight, first_row, stage + self.stages, thread % 32, wanted)
-        low, high = (
-            (sums[0][i] + sums[2][i]) + (sums[1][2 + i] + sums[3][2 + i]) for i in range(2)
-        )
-        return low, high
+                    at = 4 * (tile * self.chains + (2 * i + half) % self.chains)
+                    x = inputs[4 * i + half : 4 * i + 4 : 2]
+                    sums[at : at + 4] = ptx.mma(weights, x, sums[at : at + 4])
+            count = tile % self.batch + 1
+            first = stage + 1 - count
+            more = (first if isinstance(first, int) else 0) + self.stages < self.total
+            if more and (count == self.batch or tile == self.tiles - 1):
+                self.refill(base, weight, first_row, first, count, lane, warp)
+            if isinstance(step, int) and step == self.steps - 1:
+                self.store_partials(base, lane, warp, tile, sums)
+        return sums
+
+    def store_partials(
+        self, base: Int32, lane: Int32, warp: Int32, tile: int, sums: list[Float32]
+    ) -> None:
+        """An even chain's result is in its first two sums, and an odd chain's in its last two."""
+        g, t = ptx.divide(lane, 4)
+        for token in range(2):
+            parts = [
+                sums[4 * (tile * self.chains + chain) + chain % 2 * 2 + token]
+                for chain in range(self.chains)
+            ]
+            index = (warp * TOKENS + 2 * t + token) * self.own + tile * self.height + g
+            ptx.store(base + self.partials + 4 * index, [sum(parts[1:], parts[0])], g < self.height)
 
     def finish(
         self, base: Int32, out: Any, index: Int32, first_row: Int32, first_token: Int32
@@ -189,10 +249,11 @@ class Program:
             ptx.load(base + self.partials + 4 * (warp * TOKENS * self.own + index), 1, Float32)[0]
             for warp in range(WARPS)
         ]
-        total, row = sum(parts[1:], parts[0]), first_row + index % self.own
+        token, row = ptx.divide(index, self.own)
+        total, row = sum(parts[1:], parts[0]), first_row + row
         places = [(base + self.staged + index * self.item, True)] if self.peers else []
         if out is not None:
-            place = ptx.address(out, first_token + index // self.own, row - self.pushed)
+            place = ptx.address(out, first_token + token, row - self.pushed)
             places.append((place, (row >= self.pushed) & (row < self.heads * self.rows)))
         for place, when in places:
             if self.fp32:

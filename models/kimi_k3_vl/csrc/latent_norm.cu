@@ -11,7 +11,7 @@ struct Arguments {
   Situ situ;
 };
 
-__global__ void __launch_bounds__(256) latent_norm_kernel(const Arguments a) {
+__global__ void __launch_bounds__(256, 2) latent_norm_kernel(const Arguments a) {
   if (a.inbox.patience_ms) release_successor();
   RowTeam team;
   const int latent = 8 * a.inbox.vectors(), share = a.norm.size[0], width = a.shared.size[1] / 2;

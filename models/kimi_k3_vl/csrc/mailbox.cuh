@@ -70,6 +70,7 @@ struct Inbox {
   __device__ uint4 read(int token, int rank, int vector) const {
     const uint4* place = parts.at(token, rank, vector);
     uint4 v = load(place);
+#pragma unroll 1
     for (Deadline deadline{patience_ms}; pending(v); deadline.check()) v = load(place);
     return v;
   }
@@ -84,29 +85,39 @@ struct Inbox {
   template <int kBatch = 16>
   __device__ Eight sum(int token, int vector) const {
     if (ranks() == 1) return read(token, 0, vector);
-    if (patience_ms) read(token, 0, vector);  // Spinning on every part would crowd the producer.
+    const uint4* place = parts.at(token, 0, vector);
+    const int stride = parts.stride[1];
+    Deadline deadline{patience_ms};
+    await_predecessor();  // Spinning on this many words would slow this rank's own push.
     Eight total;
-    for (int first = 0; first < ranks(); first += kBatch) {
+    int first = 0;
+#pragma unroll 1
+    while (first + kBatch <= ranks()) {
       uint4 batch[kBatch];
-      for (Deadline deadline{patience_ms};; deadline.check()) {
-        bool waiting = false;
+      bool waiting = false;
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          batch[i] = first + i < ranks() ? load(parts.at(token, first + i, vector)) : uint4{};
-        }
+      for (uint4& v : batch) v = load(place), place += stride;
 #pragma unroll
-        for (const uint4& v : batch) waiting |= pending(v);
-        if (!waiting) break;
+      for (const uint4& v : batch) waiting |= pending(v);
+      if (waiting) {
+        place -= kBatch * stride;
+        deadline.check();
+        continue;
       }
 #pragma unroll
       for (const uint4& v : batch) total.add(v);
+      first += kBatch;
     }
+#pragma unroll 1
+    for (; first < ranks(); ++first) total.add(read(token, first, vector));
     return total.packed();
   }
 
   __device__ void empty(int token, int vector) const {
-    for (int rank = 0; rank < (patience_ms ? ranks() : 0); ++rank) {
-      store_relaxed(parts.at(token, rank, vector), {kEmpty, kEmpty, kEmpty, kEmpty});
+    uint4* place = parts.at(token, 0, vector);
+#pragma unroll 4
+    for (int left = patience_ms ? ranks() : 0; left; --left, place += parts.stride[1]) {
+      store_relaxed(place, {kEmpty, kEmpty, kEmpty, kEmpty});
     }
   }
 

@@ -5,7 +5,9 @@
 #include "paging.cuh"
 
 constexpr int kThreads = 128, kHeads = 8, kStages = 2;
-constexpr int kPitch = kCacheRow + 8;  // keeps ldmatrix free of bank conflicts
+// A page is copied as 8 runs of 8 rows, each 16 bytes further along the banks. The 8 rows of an
+// ldmatrix are one from each run, so row j of the mma is token 8 (j % 8) + j / 8.
+constexpr int kRun = 8, kRunPitch = kRun * kCacheRow + 8, kPitch = kCacheRow + 8;
 
 struct Arguments {
   Paging paging;
@@ -16,7 +18,7 @@ struct Arguments {
 };
 
 struct Shared {
-  bf16 pages[kStages][kPageTokens][kPitch], query[kHeads][kPitch];
+  bf16 pages[kStages][kPageTokens / kRun][kRunPitch], query[kHeads][kPitch];
   float scores[kHeads][kPageTokens + 8];
   Doorbell bells[kStages];
 };
@@ -60,28 +62,41 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
   if (pages <= 0) return;
   open_doorbells(shared.bells);
 
-  // A thread copies one row of each page. Rows past the end may hold NaN, so they are zeroed.
-  auto position_in = [&](int page) { return (first_page + page) * kPageTokens + thread; };
+  // A lane of each warp copies a run. Rows past the end may hold NaN, so they are zeroed instead.
+  const int run = 2 * warp + lane;
+  auto rows_left = [&](int page) { return length - (first_page + page) * kPageTokens; };
   auto source_of = [&](int page) -> const bf16* {
-    const bool wanted = thread < kPageTokens && page < pages && position_in(page) < length;
-    return wanted ? a.paging.row(request, position_in(page)) : nullptr;
+    const bool wanted = lane < 2 && page < pages && run * kRun < rows_left(page);
+    return wanted ? a.paging.row(request, (first_page + page) * kPageTokens + run * kRun) : nullptr;
   };
   auto copy = [&](int page, const bf16* source) {
-    shared.bells[page % kStages].copy_in(shared.pages[page % kStages][thread], source, 2 * kCacheRow);
+    const int bytes = min(kRun, rows_left(page) - run * kRun) * 2 * kCacheRow;
+    shared.bells[page % kStages].copy_in(shared.pages[page % kStages][run], source, bytes);
   };
-  auto fetch = [&](int page, const bf16* source, bool hold_newest) {
-    if (page >= pages) return;
-    const int rows = min(kPageTokens, length - (first_page + page) * kPageTokens);
+  auto prepare = [&](int page) {
+    const int rows = min(kPageTokens, rows_left(page));
     if (thread == 0) shared.bells[page % kStages].expect(rows * 2 * kCacheRow);
-    if (source && !(hold_newest && position_in(page) == length - 1)) copy(page, source);
-    uint4* rest = reinterpret_cast<uint4*>(shared.pages[page % kStages][0] + rows * kPitch);
-    for (int i = thread; i < (kPageTokens - rows) * kPitch / 8; i += kThreads) rest[i] = {};
+    for (int row = rows; row < kPageTokens && thread < kCacheRow / 8; ++row) {
+      store16(&shared.pages[page % kStages][row / kRun][row % kRun * kCacheRow + 8 * thread], {});
+    }
   };
+  auto holds_newest = [&](int page) { return rows_left(page) <= (run + 1) * kRun; };
   const bf16* sources[kStages] = {source_of(0), source_of(1)};
-  for (int page = 0; page < kStages; ++page) fetch(page, sources[page], true);
+#pragma unroll
+  for (int page = 0; page < kStages; ++page) {
+    if (page < pages) prepare(page);
+    if (!sources[page]) continue;
+    if (!holds_newest(page)) {
+      copy(page, sources[page]);
+    } else {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(sources[page]),
+                   "n"(kRun * 2 * kCacheRow));
+    }
+  }
   await_predecessor();
+#pragma unroll
   for (int page = 0; page < kStages; ++page) {  // This step wrote the newest row.
-    if (sources[page] && position_in(page) == length - 1) copy(page, sources[page]);
+    if (sources[page] && holds_newest(page)) copy(page, sources[page]);
   }
 
   uint4 query[kCacheRow / 32];
@@ -112,7 +127,7 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
     float4 chains[4] = {};
 #pragma unroll
     for (int i = 0; i < kCacheRow / 32; ++i) {
-      const bf16* row = &rows[16 * warp + lane % 16][32 * i + lane / 16 * 8];
+      const bf16* row = &rows[lane % 8][(2 * warp + lane / 8 % 2) * kCacheRow + 32 * i + lane / 16 * 8];
       mma(chains[i % 2 * 2], load_matrices(row), query[i].x, query[i].y);
       mma(chains[i % 2 * 2 + 1], load_matrices(row + 16), query[i].z, query[i].w);
     }
@@ -120,9 +135,8 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
     for (int i = 0; i < 4; ++i) {
       float score = 0;
       for (const float4& c : chains) score += i == 0 ? c.x : i == 1 ? c.y : i == 2 ? c.z : c.w;
-      const int token = 16 * warp + g + i / 2 * 8;
-      const bool exists = (first_page + page) * kPageTokens + token < length;
-      shared.scores[2 * t + i % 2][token] = exists ? score * a.scale : -INFINITY;
+      const bool exists = kRun * g + 2 * warp + i / 2 < rows_left(page);
+      shared.scores[2 * t + i % 2][16 * warp + g + i / 2 * 8] = exists ? score * a.scale : -INFINITY;
     }
     __syncthreads();
 
@@ -150,11 +164,12 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const int step = i / 8, tile = i % 8;
-      const bf16* row = &rows[16 * step + lane % 8 + lane / 16 * 8][128 * warp + 16 * tile + lane / 8 % 2 * 8];
+      const bf16* row = &rows[lane % 8][(2 * step + lane / 16) * kCacheRow + 128 * warp + 16 * tile + lane / 8 % 2 * 8];
       mma(sums[tile], load_matrices<true>(row), p[2 * step], p[2 * step + 1]);
     }
     __syncthreads();
-    fetch(page + kStages, upcoming, false);
+    if (page + kStages < pages) prepare(page + kStages);
+    if (upcoming) copy(page + kStages, upcoming);
   }
 
   weight = lane_sum<4>(weight);

@@ -21,9 +21,12 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const Arguments a)
   __shared__ float team_best[kTeams], team_weights[kTeams], partials[kCluster][kOwned];
   release_successor();
   const int thread = threadIdx.x, block = blockIdx.x, head = blockIdx.y, request = blockIdx.z;
-  uint4 v_up[kColumns / 8];
+  const int row = thread / 8, part = thread % 8;  // It holds 8 columns of this row of every block.
+  uint4 v_up[kCluster];
 #pragma unroll
-  for (int i = 0; i < kColumns / 8; ++i) v_up[i] = load16(a.v_up.at(head, thread, block * kColumns + 8 * i));
+  for (int i = 0; i < kCluster; ++i) {
+    v_up[i] = load16(a.v_up.at(head, i * kOwned + row, block * kColumns + 8 * part));
+  }
   const int splits = Splitting(*a.lengths.at(request), a.sums.size[2]).used();
   open_doorbells(bells);
   if (thread == 0) bells[0].expect(sizeof(partials));
@@ -68,14 +71,15 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const Arguments a)
   }
   __syncthreads();
 
+  Eight x;
+  for (int i = 0; i < 8; ++i) x.x[i] = latent[8 * part + i];
   float partial = 0;
 #pragma unroll
-  for (int i = 0; i < kColumns / 8; ++i) {
-    Eight x;
-    for (int j = 0; j < 8; ++j) x.x[j] = latent[8 * i + j];
-    partial += x.dot(v_up[i]);
+  for (int i = 0; i < kCluster; ++i) {
+    const float product = lane_sum<8>(x.dot(v_up[i]));
+    if (i == part) partial = product;
   }
-  bells[0].send(thread / kOwned, &partials[block][thread % kOwned], partial);
+  bells[0].send(part, &partials[block][row], partial);
   if (thread >= kOwned) return;
   bells[0].wait(0);
   float total = 0;

@@ -1,5 +1,7 @@
-// Block (token, 0) chooses a token's experts, and the last of those blocks to finish groups all
-// tokens' choices by expert. The blocks (token, 1...) gather the latent meanwhile.
+// Block (token, 0) chooses a token's experts, and the blocks (token, 1...) gather its latent. One
+// block then groups all tokens' choices by expert: for up to 8 tokens, which are one cluster, the
+// first; for more, the last to finish.
+#include "cluster.cuh"
 #include "mailbox.cuh"
 
 constexpr int kThreads = 256, kMaxExperts = 4 * kThreads, kMaxTopK = 32, kGroup = 8;
@@ -24,8 +26,19 @@ struct Shared {
     int places[kMaxExperts];
   };
   alignas(16) uint32_t maxima[32];
+  uint32_t in_use[kMaxExperts / 32];  // a bit for each local expert
+  float pairs[kGroup * kMaxTopK];     // ids, as the doorbell carries them
+  Doorbell bells[1];
   int chosen[kMaxTopK], warp_totals[kThreads / 32], count;
 };
+
+__device__ int lane_prefix_sum(int x) {
+  for (int step = 1; step < 32; step *= 2) {
+    const int below = __shfl_up_sync(kWholeWarp, x, step);
+    if (threadIdx.x % 32 >= step) x += below;
+  }
+  return x;
+}
 
 // Unsigned order is float order, and 0 is below every score.
 __device__ uint32_t sortable(float x) {
@@ -50,6 +63,7 @@ __device__ void choose(const Arguments& a, int token, Shared& shared) {
   float bias[4];
   for (int i = 0; i < 4; ++i) bias[i] = 4 * thread + i < experts ? *a.bias.at(4 * thread + i) : 0;
   if (thread == 0) shared.count = 0;
+  if (thread < 32) shared.in_use[thread] = 0;
   a.inbox.open();
 
   uint32_t keys[4] = {}, best = 0;
@@ -88,38 +102,70 @@ __device__ void choose(const Arguments& a, int token, Shared& shared) {
     if (rank < top_k) shared.chosen[rank] = ~uint32_t(key);
   }
   __syncthreads();
+}
 
+// The last warp's work, since the first ones group a small step's pairs.
+__device__ void write_choice(const Arguments& a, int token, const Shared& shared) {
+  const int lane = threadIdx.x % 32, top_k = a.ids.size[1];
   const float score = lane < top_k ? shared.scores[shared.chosen[lane]] : 0;
   const float weight = score / (lane_sum(score) + 1e-20f) * a.scale;
   await_predecessor();
-  if (thread < top_k) {
-    *a.ids.at(token, thread) = shared.chosen[thread];
-    *a.weights.at(token, thread) = weight;
+  if (lane < top_k) {
+    *a.ids.at(token, lane) = shared.chosen[lane];
+    *a.weights.at(token, lane) = weight;
+  }
+}
+
+// A thread for each pair. An expert has one group, whose number is that of the experts in use
+// below it.
+__device__ void group_few(const Arguments& a, Shared& shared) {
+  const int thread = threadIdx.x, top_k = a.ids.size[1], pairs = gridDim.x * top_k;
+  await_predecessor();
+  for (int i = thread; i < 2 * a.group_pairs.size[0]; i += kThreads) {
+    store16(a.group_pairs.data + 4 * i, {~0u, ~0u, ~0u, ~0u});
+  }
+  if (gridDim.x > 1) shared.bells[0].wait(0);
+  const int id = gridDim.x > 1 ? __float_as_int(shared.pairs[thread]) : shared.chosen[thread % 32];
+  const unsigned local = id - a.first_local;
+  const bool mine = thread < pairs && local < a.locals;
+  if (mine) atomicOr(&shared.in_use[local / 32], 1u << local % 32);
+  __syncthreads();
+
+  const uint32_t word = shared.in_use[thread % 32];
+  const int through = lane_prefix_sum(__popc(word));
+  const int group = __shfl_sync(kWholeWarp, through, local / 32) -
+                    __popc(__shfl_sync(kWholeWarp, word, local / 32) >> local % 32);
+  if (thread == 31) *a.group_experts.at(0) = through;
+  if (mine) {
+    *a.group_experts.at(1 + group) = local;
+    *a.group_pairs.at(group, thread / top_k) = thread;
   }
 }
 
 // A counting sort of the pairs by local expert, with each expert's run padded to whole groups.
-__device__ void group(const Arguments& a, Shared& shared) {
-  const int thread = threadIdx.x, tokens = a.ids.size[0], top_k = a.ids.size[1], pairs = tokens * top_k;
-  auto local_of = [&](int pair) {
-    return unsigned((tokens == 1 ? shared.chosen[pair] : __ldcg(a.ids.data + pair)) - a.first_local);
+__device__ void group_many(const Arguments& a, Shared& shared) {
+  const int thread = threadIdx.x, pairs = a.ids.size[0] * a.ids.size[1];
+  // Calls `visit` with each local pair and its expert's place, with four loads in flight.
+  auto for_local_pairs = [&](auto visit) {
+    for (int first = thread; first < pairs; first += 4 * kThreads) {
+      unsigned locals[4];
+      for (int i = 0; i < 4; ++i) {
+        const int pair = first + i * kThreads;
+        locals[i] = pair < pairs ? __ldcg(a.ids.data + pair) - a.first_local : ~0u;
+      }
+      for (int i = 0; i < 4; ++i) {
+        if (locals[i] < a.locals) visit(first + i * kThreads, &shared.places[locals[i]]);
+      }
+    }
   };
-  const unsigned first = thread < pairs ? local_of(thread) : ~0u;
   for (int i = 0; i < 4; ++i) shared.places[4 * thread + i] = 0;
   __syncthreads();
-  for (int pair = thread; pair < pairs; pair += kThreads) {
-    const unsigned local = pair == thread ? first : local_of(pair);
-    if (local < a.locals) atomicAdd(&shared.places[local], 1);
-  }
+  for_local_pairs([](int, int* place) { atomicAdd(place, 1); });
   __syncthreads();
 
   int groups[4], own = 0;
   for (int i = 0; i < 4; ++i) own += groups[i] = ceil_div(shared.places[4 * thread + i], kGroup);
-  int end = own;
-  for (int step = 1; step < 32; step *= 2) {
-    const int below = __shfl_up_sync(kWholeWarp, end, step);
-    if (thread % 32 >= step) end += below;
-  }
+  int end = lane_prefix_sum(own);
   if (thread % 32 == 31) shared.warp_totals[thread / 32] = end;
   __syncthreads();
   for (int warp = 0; warp < kThreads / 32; ++warp) end += warp < thread / 32 ? shared.warp_totals[warp] : 0;
@@ -132,32 +178,37 @@ __device__ void group(const Arguments& a, Shared& shared) {
     }
   }
   __syncthreads();
-
-  for (int pair = thread; pair < pairs; pair += kThreads) {
-    const unsigned local = pair == thread ? first : local_of(pair);
-    if (local >= a.locals) continue;
-    int& place = shared.places[local];
-    a.group_pairs.data[tokens <= kGroup ? place + pair / top_k : atomicAdd(&place, 1)] = pair;
-  }
+  for_local_pairs([&](int pair, int* place) { a.group_pairs.data[atomicAdd(place, 1)] = pair; });
 }
 
+template <bool kFew>
 __global__ void __launch_bounds__(kThreads) route_kernel(const Arguments a) {
   __shared__ Shared shared;
-  if (blockIdx.y > 0) return gather_latent(a, blockIdx.x);
-  choose(a, blockIdx.x, shared);
-  bool last = gridDim.x == 1;
-  if (!last && threadIdx.x < 32) {  // This warp wrote the ids.
-    __syncwarp();
-    if (threadIdx.x == 0) {
-      unsigned before;
-      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                   : "=r"(before)
-                   : "l"(a.arrivals.data), "r"(gridDim.x - 1)
-                   : "memory");
-      last = before == gridDim.x - 1;
-    }
+  const int token = blockIdx.x, thread = threadIdx.x, top_k = a.ids.size[1];
+  const bool writer = thread >= kThreads - 32;
+  if (blockIdx.y > 0) return gather_latent(a, token);
+  if (kFew && gridDim.x > 1) {
+    open_doorbells(shared.bells);
+    if (token == 0 && thread == 0) shared.bells[0].expect(gridDim.x * top_k * sizeof(float));
   }
-  if (__syncthreads_or(last)) group(a, shared);
+  choose(a, token, shared);
+  if (kFew && gridDim.x > 1 && thread < top_k) {
+    shared.bells[0].send(0, &shared.pairs[token * top_k + thread], __int_as_float(shared.chosen[thread]));
+  }
+  if (writer) write_choice(a, token, shared);
+  if (kFew) {
+    if (token == 0) group_few(a, shared);
+    return;
+  }
+  unsigned before = 0;
+  __syncwarp();
+  if (thread == kThreads - 1) {
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(a.arrivals.data), "r"(gridDim.x - 1)
+                 : "memory");
+  }
+  if (__syncthreads_or(before == gridDim.x - 1)) group_many(a, shared);
 }
 
 void route(TensorView parts, int patience_ms, TensorView bias, double scale, int first_local,
@@ -182,7 +233,9 @@ void route(TensorView parts, int patience_ms, TensorView bias, double scale, int
                     view<int>(group_experts, "group_experts", {1 + groups}, 4),
                     view<int>(group_pairs, "group_pairs", {groups, kGroup})};
   const dim3 blocks(tokens, 1 + ceil_div(width, 4 * kThreads));
-  launch(route_kernel, {blocks, kThreads}, ids.device(), pdl, a);
+  const bool few = tokens <= kGroup;
+  launch(few ? route_kernel<true> : route_kernel<false>, {blocks, kThreads, few ? tokens : 1},
+         ids.device(), pdl, a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(route, route);

@@ -15,7 +15,7 @@ from kimi_k3_vl.loopback import Loopback
 from kimi_k3_vl.ops.launch import recording
 
 _META = torch.device("meta")
-_TOKEN_COUNTS = (1, 9, 64)  # Each kernel is chosen either up to 8 tokens or above.
+_TOKEN_COUNTS = (1, 8, 9, 64)  # the ends of the ranges within which ops keep their kernels
 
 
 def kernels_of(model_class: Any, deployment: Deployment, peer_memory: bool) -> set[cache.Kernel]:

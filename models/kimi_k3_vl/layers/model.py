@@ -1,6 +1,7 @@
 """The text model, on the generic path."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,15 +36,13 @@ class Layer:
     @classmethod
     def load(cls, shard: Shard, index: int, comm: Communicator) -> "Layer":
         config, name = shard.config, f"model.layers.{index}"
-        attention = f"{name}.self_attn"
-        if index + 1 < config.num_layers:
-            following = f"model.layers.{index + 1}"
-            site = f"{following}.self_attention_res", f"{following}.input_layernorm"
-            last = Site.load(
-                shard, *site, opens_block=(index + 1) % config.attn_res_block_size == 0
-            )
-        else:
+        attention, following = f"{name}.self_attn", f"model.layers.{index + 1}"
+        if index + 1 == config.num_layers:
             last = Site.load(shard, "model.output_attn_res", "model.norm")
+        else:
+            opens_block = (index + 1) % config.attn_res_block_size == 0
+            site, norm = f"{following}.self_attention_res", f"{following}.input_layernorm"
+            last = Site.load(shard, site, norm, opens_block)
         return cls(
             Kda(shard, attention) if config.is_kda[index] else Mla(shard, attention, comm),
             Site.load(shard, f"{name}.mlp_res", f"{name}.post_attention_layernorm"),
@@ -58,17 +57,18 @@ class KimiK3:
     """One rank's part of the model. Building it and running it are collective."""
 
     name = "generic"
+    open_shard: Callable[..., Shard] = Shard
 
     def __init__(
         self, deployment: Deployment, weights: WeightSource, comm: Communicator,
         device: torch.device,
     ) -> None:  # fmt: skip
         limits.check(deployment)
+        shard = self.open_shard(deployment, weights, comm.rank, device)
         weights.verify()
         if device.type == "cuda":
             load_kernels(type(self), deployment, comm.peer_memory)
         self.config, self.comm, self.fusion = deployment.config, comm, fusion()
-        shard = Shard(deployment, weights, comm.rank, device)
         self.embedding = shard.whole("model.embed_tokens.weight")
         # The first layer's blend has one source, so only its norm is left.
         self.first_norm = shard.whole("model.layers.0.input_layernorm.weight")

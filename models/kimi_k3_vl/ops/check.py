@@ -65,7 +65,7 @@ def _copy(value: Any) -> Any:
         return value.clone()
     if isinstance(value, list):
         return [_copy(item) for item in value]
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return type(value)(**{name: _copy(item) for name, item in vars(value).items()})
     return value
 

@@ -40,12 +40,13 @@ class RoutedExperts(Op):
         width, blocks = 8 * weights.gate_up.shape[1], multiprocessors(device)
         plan = routing.group_experts, routing.group_pairs
         hidden = routing.latent.new_empty(len(routing.group_pairs), GROUP, width)
+        shape = {"latent": latent, "width": width, "alone": tokens > GROUP, "pdl": pdl()}
         run(
-            Kernel.of("experts_up", latent=latent, width=width, top_k=top_k, pdl=pdl()), device,
-            routing.latent, routing.weights, *plan, weights.gate_up, hidden, *limits, blocks,
+            Kernel.of("experts_up", top_k=top_k, **shape), device, routing.latent, routing.weights,
+            *plan, weights.gate_up, hidden, *limits, blocks,
         )  # fmt: skip
         peers = len(outbox.rows) if tokens <= GROUP else 0
-        down = Kernel.of("experts_down", latent=latent, width=width, peers=peers, pdl=pdl())
+        down = Kernel.of("experts_down", peers=peers, **shape)
         if peers:
             run(down, device, hidden, *plan, weights.down, outbox.rows[0], outbox.offsets, tokens)
             return

@@ -20,6 +20,11 @@ _MAX_TILES = 16  # bounds a block's partial sums to 32 KiB
 class Tiling:
     blocks: int = 132  # the most blocks that share the rows
     ring_kib: int = 96  # shared memory for weights, filled before the input is ready
+    l2_kib: int = 0  # of a block's further weights, fetched into L2 by then
+    pace: int = 16  # of that fetching, in bytes a clock for each block
+    # When the next launch may start: -1 at once, 0 once the input is ready, or
+    # else at that step of 1,024 columns.
+    release_step: int = 0
 
     def split(self, rows: int, whole_tiles: bool) -> tuple[int, int]:
         """(tiles a block, rows a tile): the least work a block that covers `rows`."""
@@ -34,14 +39,13 @@ class Gemv(Op):
     """`x` [tokens, k] times `weight` [rows, k], or each head of `x` [tokens, heads, k] times its
     matrix in `weight` [heads, rows, k].
 
-    The leading `outbox.width` outputs are pushed, and the rest returned. `prefetch` is fetched
-    into L2 for a later launch.
+    The leading `outbox.width` outputs are pushed, and the rest returned, in `out` if it is given.
     """
 
-    MUTATES = ("outbox",)
+    MUTATES = ("outbox", "out")
     CELLS = (
         Cell("KDA input", tokens=1, rows=3208, k=7168),
-        Cell("KDA input, with a prefetch", tokens=8, rows=3208, k=7168, prefetch=True),
+        Cell("KDA input, with a prefetch", tokens=8, rows=3208, k=7168, l2_kib=128, release_step=5),
         Cell("MLA input", tokens=3, rows=904, k=7168, pushed=136),
         Cell("MLA query", tokens=2, rows=1152, k=1536),
         Cell("MLA key absorption, in a wide step", tokens=61, rows=512, k=128, heads=6),
@@ -49,15 +53,15 @@ class Gemv(Op):
         Cell("dense gate and up", tokens=4, rows=4224, k=7168),
         Cell("dense down", tokens=5, rows=7168, k=2112, pushed=7168),
         Cell("MoE front", tokens=7, rows=1048, k=7168, pushed=280, fp32=True),
-        Cell("MoE tail", tokens=1, rows=7168, k=608, pushed=7168),
+        Cell("MoE tail", tokens=1, rows=7168, k=608, pushed=7168, release_step=-1),
         Cell("head", tokens=6, rows=10240, k=7168, pushed=10240, fp32=True),
         Cell("the narrowest slice", tokens=2, rows=128, k=24, pushed=128),
-        Cell("an input too long for registers", tokens=3, rows=100, k=16896),
+        Cell("a long input that ends inside a step", tokens=3, rows=100, k=16896),
     )
 
     def launch(
         self, x: Tensor, weight: Tensor, tiling: Tiling, outbox: Outbox | None = None,
-        fp32: bool = False, prefetch: Tensor | None = None,
+        fp32: bool = False, out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         if weight.ndim == 2:
             x, weight = x[:, None], weight[None]
@@ -66,52 +70,56 @@ class Gemv(Op):
         tiles, height = tiling.split(heads * rows, whole_tiles=bool(pushed) or heads > 1)
         if heads > 1:  # A block must not straddle two heads.
             tiles = math.gcd(rows // height, 1 << (tiles - 1).bit_length())
-        out = x.new_empty(len(x), heads * rows - pushed, dtype=torch.float32 if fp32 else x.dtype)
+        if out is None:
+            out = x.new_empty(
+                len(x), heads * rows - pushed, dtype=torch.float32 if fp32 else x.dtype
+            )
         kernel = Kernel.of(
             "gemv", heads=heads, rows=rows, k=k, tiles=tiles, height=height,
             ring_bytes=tiling.ring_kib * 1024, fp32=fp32, pushed=pushed,
-            peers=len(outbox.rows) if outbox else 0, prefetches=prefetch is not None, pdl=pdl(),
+            peers=len(outbox.rows) if outbox else 0, l2_bytes=tiling.l2_kib * 1024,
+            pace=tiling.pace, release_step=tiling.release_step, pdl=pdl(),
         )  # fmt: skip
         run(
             kernel, x.device, x, weight, out if out.numel() else None,
             *((outbox.rows[0], outbox.offsets) if outbox else (None, None)),
-            None if prefetch is None else prefetch.view(-1),
         )  # fmt: skip
         return out
 
     def reference(
         self, x: Tensor, weight: Tensor, tiling: Tiling, outbox: Outbox | None = None,
-        fp32: bool = False, prefetch: Tensor | None = None,
+        fp32: bool = False, out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         if weight.ndim == 2:
-            out = x.float() @ weight.float().T
+            y = x.float() @ weight.float().T
         else:
-            out = torch.einsum("thk,hrk->thr", x.float(), weight.float()).flatten(1)
-        out = out if fp32 else out.to(x.dtype)
+            y = torch.einsum("thk,hrk->thr", x.float(), weight.float()).flatten(1)
+        y = y if fp32 else y.to(x.dtype)
         if outbox:
-            outbox.put(out[:, : outbox.width])
-        return out[:, outbox.width if outbox else 0 :]
+            outbox.put(y[:, : outbox.width])
+            y = y[:, outbox.width :]
+        return y if out is None else out.copy_(y)
 
     def is_valid(
         self, x: Tensor, weight: Tensor, tiling: Tiling, outbox: Outbox | None = None, *_: Any,
         **__: Any,
     ) -> None:  # fmt: skip
+        require(x.data_ptr() % 16 == 0 and x.stride(0) % 8 == 0, "x's rows must be 16-byte aligned")
         if outbox:
             require(not outbox.scatter, "a GEMV pushes whole rows, and cannot scatter them")
             require(len(x) <= len(outbox.rows[0]), "the outbox has too few rows")
 
     def example(
         self, draw: Draw, tokens: int, rows: int, k: int, heads: int = 0, pushed: int = 0,
-        fp32: bool = False, prefetch: bool = False,
+        fp32: bool = False, **tiling: int,
     ) -> dict[str, Any]:  # fmt: skip
         x = draw.normal(tokens, heads, k + 64)[..., :k] if heads else draw.normal(tokens, k)
         return {
             "x": x,
             "weight": draw.matrix(heads, rows, k) if heads else draw.matrix(rows, k),
-            "tiling": Tiling(),
+            "tiling": Tiling(**tiling),
             "outbox": example_outbox(x.float() if fp32 else x, 16, pushed) if pushed else None,
             "fp32": fp32,
-            "prefetch": draw.normal(1000, 1000) if prefetch else None,
         }
 
 

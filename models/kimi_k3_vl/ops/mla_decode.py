@@ -19,7 +19,7 @@ class MlaDecode(Op):
     """
 
     RMS_ULPS = 2  # The kernel also rounds the attention weights.
-    note = "Reads all but each request's newest row before its predecessor ends."
+    note = "Reads all but each request's newest 8 rows before its predecessor ends."
     CELLS = (
         Cell("the real step", lengths=[1024], heads=6),
         Cell("lengths around a page's end", lengths=[1, 63, 64, 65, 700, 2049, 5, 128], heads=6),

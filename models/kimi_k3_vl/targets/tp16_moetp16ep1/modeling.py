@@ -31,7 +31,7 @@ from .decode_attention import attend_any_rows, attend_one_token_each
 from .decode_comm import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS, Exchanges
 from .decode_gemv import Project, dense_mlp, project_small, project_wide
 from .decode_moe import latent_moe
-from .weights import decode_layers
+from .weights import open_shard
 
 OPS = (
     attn_res, embed_norm, experts, gather, gemv, kda_decode, latent_norm, mla_append, mla_decode,
@@ -66,12 +66,13 @@ class Step:
 
 
 class DecodeModel(KimiK3):
+    open_shard = staticmethod(open_shard)
+
     def __init__(
         self, deployment: Deployment, weights: WeightSource, comm: Communicator,
         device: torch.device,
     ) -> None:  # fmt: skip
         super().__init__(deployment, weights, comm, device)
-        self._decode_layers = decode_layers(self)
         small, wide = (Exchanges.create(self, n) for n in (MAX_SMALL_TOKENS, MAX_WIDE_TOKENS))
         self._steps = {
             StepKind.DECODE: Step(project_small, small, attend_one_token_each),
@@ -91,15 +92,15 @@ class DecodeModel(KimiK3):
         x = embed_norm(
             batch.input_ids, self.embedding, self.first_norm, self.config.eps, stream.embedded
         )
-        for decode, cache in zip(self._decode_layers, caches, strict=True):
-            layer, feed_forward = decode.layer, decode.layer.feed_forward
+        for layer, cache in zip(self.layers, caches, strict=True):
+            feed_forward = layer.feed_forward
             heads = step.attend(project, exchanges, layer.attention, x, batch, cache)
             project("attention_out", heads, layer.attention.out_proj, exchanges.attention.outbox)
             x = stream.add(exchanges.attention.to_sum(tokens), layer.after_attention)
             if isinstance(feed_forward, DenseMlp):
-                dense_mlp(project, feed_forward, x, exchanges.feed_forward.outbox, decode.prefetch)
+                dense_mlp(project, feed_forward, x, exchanges.feed_forward.outbox)
             else:
-                latent_moe(project, exchanges, feed_forward, x, decode.prefetch)
+                latent_moe(project, exchanges, feed_forward, x)
             x = stream.add(exchanges.feed_forward.to_sum(tokens), layer.after_feed_forward)
         x = last_rows(x, batch)
         project("head", x, self.head, exchanges.logits.outbox, fp32=True)

@@ -1,28 +1,26 @@
-"""The decode path's view of the weights. It shares all storage with the generic path."""
+"""This rank's slices of the weights. The decode path and the generic path read the same storage."""
 
-from dataclasses import dataclass
-
+import torch
 from torch import Tensor
 
-from kimi_k3_vl.layers.model import KimiK3, Layer
-from kimi_k3_vl.ops.launch import switch
+from kimi_k3_vl import limits
+from kimi_k3_vl.checkpoint import WeightSource
+from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.layers.kda import Kda
+from kimi_k3_vl.layers.shard import Shard
 
-# What is prefetched must survive in L2 beside the weights of the launch that asks for it.
-_PREFETCH_BYTES = 24 << 20
-
-
-@dataclass(frozen=True)
-class DecodeLayer:
-    layer: Layer
-    prefetch: Tensor | None  # the next dense weights, fetched while this layer's last exchange runs
+from . import requirements
 
 
-def decode_layers(model: KimiK3) -> list[DecodeLayer]:
-    following = [*(layer.attention.in_proj for layer in model.layers[1:]), model.head]
-    enabled = switch("KIMI_K3_L2_PREFETCH", False)
-    return [
-        DecodeLayer(
-            layer, weight.view(-1)[: _PREFETCH_BYTES // weight.itemsize] if enabled else None
-        )
-        for layer, weight in zip(model.layers, following, strict=True)
-    ]
+def open_shard(
+    deployment: Deployment, source: WeightSource, rank: int, device: torch.device
+) -> Shard:
+    """Refuses any layout but this target's before a byte is read."""
+    limits.enforce(requirements.criteria(deployment))
+    return Shard(deployment, source, rank, device)
+
+
+def split_kda_projection(layer: Kda) -> tuple[Tensor, Tensor]:
+    """The rows of q, k and v, and those of the gates."""
+    channels = len(layer.core.conv)
+    return layer.in_proj[:channels], layer.in_proj[channels:]

@@ -13,14 +13,14 @@ from kimi_k3_vl.ops.mla_append import mla_append
 from kimi_k3_vl.ops.mla_decode import mla_decode
 
 from .decode_comm import Exchanges
-from .decode_gemv import Project, project_small
+from .decode_gemv import Project, project_kda, project_small
 
 
 def attend_one_token_each(
     project: Project, exchanges: Exchanges, layer: Kda | Mla, x: Tensor, batch: Batch, cache: Any
 ) -> Tensor:
     if isinstance(layer, Kda):
-        return kda_decode(project("kda_in", x, layer.in_proj), layer.core, cache, batch.state_slots)
+        return kda_decode(project_kda(project, layer, x), layer.core, cache, batch.state_slots)
     paging = cache, batch.page_table, batch.kv_lens
     gate = project("mla_in", x, layer.in_proj, exchanges.mla_latents.outbox)
     q_a = mla_append(exchanges.mla_latents.gathered(len(x)), layer.q_norm, layer.kv_norm, *paging)
@@ -34,6 +34,6 @@ def attend_any_rows(
 ) -> Tensor:
     """The generic attention between this path's projections."""
     if isinstance(layer, Kda):
-        return layer.attend(project("kda_in", x, layer.in_proj), batch, cache)
+        return layer.attend(project_kda(project, layer, x), batch, cache)
     gate = project("mla_in", x, layer.in_proj, exchanges.mla_latents.outbox)
     return layer.attend(gather(exchanges.mla_latents.gathered(len(x))), gate, batch, cache)

@@ -11,12 +11,10 @@ from .decode_comm import Exchanges
 from .decode_gemv import Project
 
 
-def latent_moe(
-    project: Project, exchanges: Exchanges, moe: LatentMoe, x: Tensor, prefetch: Tensor | None
-) -> None:
+def latent_moe(project: Project, exchanges: Exchanges, moe: LatentMoe, x: Tensor) -> None:
     shared = project("moe_front", x, moe.in_proj, exchanges.moe_front.outbox, fp32=True)
     routing = route(exchanges.moe_front.gathered(len(x)), moe.router)
     experts(routing, moe.experts, moe.limits, exchanges.moe_latent.outbox)
     routed = exchanges.moe_latent.to_sum(len(x))
     tail = latent_norm(routed, moe.norm, moe.norm_start, moe.eps, shared, moe.limits)
-    project("moe_tail", tail, moe.out_proj, exchanges.feed_forward.outbox, prefetch=prefetch)
+    project("moe_tail", tail, moe.out_proj, exchanges.feed_forward.outbox)
