@@ -26,6 +26,7 @@ ORDER = ("cli", "server", "runner", "chat", "routing", "targets", "layers", "ops
 BRANCHES = {
     "bench": ("runner", {"cli"}),
     "chat": (None, {"cli", "server", "runner"}),
+    "demo": ("ops", {"cli", "runner"}),
     "tooling": ("routing", {"cli"}),
     "trtllm": ("routing", {"cli"}),
 }
