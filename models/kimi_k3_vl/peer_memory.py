@@ -99,7 +99,7 @@ def connect(inbox: Tensor, rank: int, allgather: AllGather) -> list[Tensor]:
         # Other ways to wrap an address would place a peer's memory on the peer's device.
         storage = torch._C._construct_storage_from_data_pointer(address, inbox.device, inbox.nbytes)
         inboxes.append(inbox.new_empty(0).set_(storage).view(inbox.shape))
-    inbox.set_(inboxes[rank].copy_(inbox))
+    inbox.set_(inboxes[rank].copy_(inbox).untyped_storage(), 0, inbox.shape, inbox.stride())
     torch.cuda.synchronize(inbox.device)
     allgather(None)
     return [theirs[:, rank] for theirs in inboxes]

@@ -132,7 +132,8 @@ def clock() -> Int32:
 
 def release_successor(when: Any = True) -> None:
     """One warp's call counts for its block."""
-    asm("griddepcontrol.launch_dependents;", [], when=when)
+    if when is not False:
+        asm("griddepcontrol.launch_dependents;", [], when=when)
 
 
 def barrier_init(barrier: Int32, arrivals: Any, when: Any) -> None:
@@ -155,6 +156,16 @@ def barrier_wait(barrier: Int32, phase: Any) -> None:
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
         "@!done bra again; }", [barrier, phase & 1],
     )  # fmt: skip
+
+
+def send(block: int, place: Int32, value: Float32, barrier: Int32, when: Any) -> None:
+    """Stores into the shared memory of a block of this cluster, and tells its barrier."""
+    place, barrier = (
+        asm("mapa.shared::cluster.u32 $0, $1, $2;", [own, block], [Int32], pure=True)[0]
+        for own in (place, barrier)
+    )
+    text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [$0], $1, [$2];"
+    asm(text, [place, value, barrier], when=when)
 
 
 def copy_weights(place: Int32, source: Int64, size: Any, barrier: Int32, when: Any) -> None:

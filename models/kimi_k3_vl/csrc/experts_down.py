@@ -17,7 +17,7 @@ from kimi_k3_vl.csrc import dsl_mxfp4 as mxfp4
 from kimi_k3_vl.csrc import dsl_ptx as ptx
 
 STAGES, ROWS = 4, 32
-_RELEASE_ITEMS = 5
+_RELEASE_ITEMS = 8
 _PITCH = 4 * (ROWS + 4)  # of a token's partial sums, padded against bank conflicts
 
 
@@ -60,8 +60,9 @@ class Program:
         """`count` is of the tokens with `peers`, and of the blocks without."""
         blocks = self.tiles if cutlass.const_expr(self.peers) else count
         ptx.launch(
-            self.experts_down(hidden, experts, pairs, down, out, offsets, count), blocks, 32 * self.warps,
-            self.barriers + 8 * self.warps * STAGES, self.pdl, stream, min_blocks_per_mp=1 if cutlass.const_expr(self.alone) else 2,
+            self.experts_down(hidden, experts, pairs, down, out, offsets, count), blocks,
+            32 * self.warps, self.barriers + 8 * self.warps * STAGES, self.pdl, stream,
+            min_blocks_per_mp=1 if cutlass.const_expr(self.alone) else 2,
         )  # fmt: skip
 
     @cute.kernel

@@ -1,9 +1,9 @@
 """The experts' gate and up matrices, with SiTU.
 
 Each block streams a run of tiles through a ring. A tile is 8 gate and 8 up rows of one group's
-expert. Up to 14 warps split its columns, and hold the group's latents in registers. Each leaves its sums
-in its own part of the stage. Two more warps take turns to add those up, refill the stage, and write
-the activation: times the pair's routing weight, and prescaled for `experts_down`.
+expert. Up to 14 warps split its columns, and hold the group's latents in registers. Each leaves its
+sums in its own part of the stage. Two more warps take turns to add those up, refill the stage, and
+write the activation: times the pair's routing weight, and prescaled for `experts_down`.
 """
 
 from dataclasses import dataclass

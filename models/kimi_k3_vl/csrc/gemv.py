@@ -1,8 +1,11 @@
 """A bf16 matrix times up to 8 tokens a block.
 
-A block owns `tiles * height` rows. Bulk copies stream them through a ring of stages, each one tile
-by up to 1,024 columns, and fill the ring before the input is ready. The 8 warps split the columns,
-and refill up to half of the ring at a time.
+A block owns `tiles * height` outputs. Bulk copies stream the weights through a ring of stages, each
+one tile by one step's columns, and fill the ring before the input is ready. The 8 warps split a
+step's columns, and refill up to half of the ring at a time.
+
+Every block reads the whole input, which at 8 tokens can be as large as its weights. So a `team` of
+two blocks may share their rows instead, take half of the columns each, and swap partial sums.
 
 A lane's 16 bytes of one row serve as the whole A operand: an mma takes them as two rows, and each
 of two mmas pairs one of those with the matching half of the lane's 16 bytes of input.
@@ -33,32 +36,39 @@ class Program:
     peers: int
     l2_bytes: int
     pace: int
-    release_step: int
+    release_percent: int
+    team: int
     pdl: int
 
     def __post_init__(self) -> None:
         self.own = self.tiles * self.height
         if self.k % 8 or self.pushed % 8 or (self.heads > 1 and self.rows % self.own):
             raise ValueError(f"no GEMV for {self}: rows must split into whole 16-byte vectors")
-        self.span = min(self.k, 1024)
-        self.steps = -(-self.k // self.span)
+        self.columns, self.all_tiles = self.k // self.team, self.tiles * self.team
+        spans = [n for n in range(1792, 1023, -256) if self.team > 1 and self.columns % n == 0]
+        self.span = spans[0] if spans else min(self.columns, 1024)
+        self.steps = -(-self.columns // self.span)
         self.pitch = -(-(2 * self.span - 64) // 128) * 128 + 64  # no bank conflicts
         self.stage_bytes = self.height * self.pitch
-        self.total = self.tiles * self.steps
+        self.total = self.all_tiles * self.steps
         self.stages = max(1, min(self.total, self.ring_bytes // self.stage_bytes))
-        # A step's input takes 16 registers. With few tiles a step is too short to hide the next
-        # one's load, so all are loaded at once.
-        self.looped = 0 if self.steps <= (8 if self.tiles <= 2 else 2) else self.k // self.span
-        self.batch = max(1, min(self.stages // 2, WARPS))
-        self.chains = 4 if self.tiles == 1 else 2
-        # Few registers leave room for the launches on either side.
-        self.crowd = 5 if self.steps == 1 else 2 if self.looped and self.tiles <= 5 else 1
-        self.item = 4 if self.fp32 else 2
-        self.partials = self.stages * self.stage_bytes  # float32 [warps, tokens, own]
-        self.staged = self.partials + 4 * WARPS * TOKENS * self.own  # [tokens, own]
-        self.barriers = self.staged + TOKENS * self.own * self.item
-        self.ready = self.barriers + 8 * self.stages  # set once the input is
         self.ahead = min(self.total, self.stages + self.l2_bytes // self.stage_bytes)
+        self.batch = max(1, min(self.stages // 2, WARPS))
+        self.release = divmod(self.total * max(self.release_percent, 0) // 100, self.all_tiles)
+        # With few tiles a step is too short to hide the load of the next one's input, so all of
+        # the input is loaded at once. That takes a register for every 64 columns.
+        at_once = self.steps <= 2 or (self.all_tiles <= 2 and self.columns <= 8192)
+        self.looped = 0 if at_once else self.columns // self.span
+        self.chains = 4 if self.all_tiles == 1 else 2
+        # Few registers leave room for the launches on either side.
+        self.crowd = 5 if self.k <= 1024 else 2 if self.looped and self.all_tiles <= 5 else 1
+        self.blocks = -(-self.heads * self.rows // (self.own * self.team)) * self.team
+        self.item = 4 if self.fp32 else 2
+        self.partials = self.stages * self.stage_bytes  # float32 [team * warps, tokens, own]
+        self.staged = self.partials + 4 * self.team * WARPS * TOKENS * self.own  # [tokens, own]
+        self.barriers = self.staged + TOKENS * self.own * self.item  # one a stage
+        self.swapped = self.barriers + 8 * self.stages  # the team's barrier
+        self.ready = self.swapped + 8  # set once the input is
 
     def arguments(self) -> list[Any]:
         dtype, kept = Float32 if self.fp32 else BFloat16, self.heads * self.rows - self.pushed
@@ -74,54 +84,66 @@ class Program:
     def __call__(
         self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any, stream: Any
     ) -> None:
-        blocks = -(-self.heads * self.rows // self.own) * ((x.shape[0] + TOKENS - 1) // TOKENS)
-        kernel = self.gemv(x, weight, out, outbox, offsets)
         ptx.launch(
-            kernel, blocks, THREADS, self.ready + 4, self.pdl, stream, min_blocks_per_mp=self.crowd
-        )
+            self.gemv(x, weight, out, outbox, offsets),
+            self.blocks * ((x.shape[0] + TOKENS - 1) // TOKENS), THREADS, self.ready + 4, self.pdl,
+            stream, min_blocks_per_mp=self.crowd, cluster=self.cluster(),
+        )  # fmt: skip
+
+    def cluster(self) -> tuple[int, int, int] | None:
+        return (self.team, 1, 1) if self.team > 1 else None
 
     @cute.kernel
     def gemv(self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any) -> None:
-        ptx.release_successor(self.release_step < 0)
+        ptx.release_successor(self.release_percent < 0)
         (lane, warp), base = ptx.lane_and_warp(), ptx.shared_base()
         thread, (g, t) = 32 * warp + lane, ptx.divide(lane, 4)
-        row_blocks = -(-self.heads * self.rows // self.own)
-        batch, block = ptx.divide(cute.arch.block_idx()[0], row_blocks)
+        batch, block = ptx.divide(cute.arch.block_idx()[0], self.blocks)
         first_row, first_token = block * self.own, batch * TOKENS
-        tokens = cutlass.min(x.shape[0] - first_token, TOKENS)
+        tokens, member = cutlass.min(x.shape[0] - first_token, TOKENS), block & (self.team - 1)
+        matrix, team_row = (
+            ptx.address(weight, 0, 0, member * self.columns),
+            first_row - member * self.own,
+        )
 
-        for first in cutlass.range_constexpr(0, self.stages, THREADS):
+        for first in cutlass.range_constexpr(0, self.stages + 1, THREADS):
             index = first + thread
-            ptx.barrier_init(base + self.barriers + 8 * index, 1, index < self.stages)
+            ptx.barrier_init(base + self.barriers + 8 * index, 1, index <= self.stages)
         ptx.store(base + self.ready, [0], thread == 0)
         cute.arch.sync_threads()
+        if cutlass.const_expr(self.team > 1):
+            ptx.barrier_expect(base + self.swapped, self.staged - self.partials, thread == 0)
+            cute.arch.cluster_arrive_relaxed()
         peers = ptx.peer_offsets(offsets, self.peers, WARPS, warp)
-        column, live = 32 * warp + 8 * t, g < tokens
-        source = ptx.address(x, first_token + g, ptx.divide(first_row, self.rows)[0], column)
+        column, live, head = 32 * warp + 8 * t, g < tokens, ptx.divide(first_row, self.rows)[0]
+        source = ptx.address(
+            x, first_token + g, head if self.heads > 1 else 0, member * self.columns + column
+        )
         if warp == WARPS - 1:
-            self.fetch_ahead(base, weight, first_row, lane)
+            self.fetch_ahead(base, matrix, team_row, lane)
+        if cutlass.const_expr(self.team > 1):
+            cute.arch.cluster_wait()
         cute.arch.griddepcontrol_wait()
         ptx.store(base + self.ready, [1], thread == 0, order=".volatile")
-        ptx.release_successor(min(self.release_step, self.looped - 1) <= 0)
 
-        where = base, weight, first_row, lane, warp, column
-        sums = ptx.zeros(4 * self.chains * self.tiles)
+        where = base, matrix, team_row, lane, warp, column, member * WARPS + warp
+        sums = ptx.zeros(4 * self.chains * self.all_tiles)
         rest = [self.load_inputs(s, source, column, live) for s in range(self.looped, self.steps)]
         if cutlass.const_expr(self.looped):
             upcoming = self.load_inputs(0, source, column, live)
             for step in cutlass.range(self.looped, unroll=1):
-                ptx.release_successor(step == min(self.release_step, self.looped - 1))
-                inputs = upcoming
-                upcoming = self.load_inputs(
-                    step + 1, source, column, live & (step + 1 < self.looped)
-                )
+                inputs, more = upcoming, live & (step + 1 < self.looped)
+                upcoming = self.load_inputs(step + 1, source, column, more)
                 sums = self.multiply(where, step, inputs, sums)
         for last in cutlass.range_constexpr(self.looped, self.steps):
             sums = self.multiply(where, last, rest[last - self.looped], sums)
         if cutlass.const_expr(self.looped == self.steps):
-            for tile in cutlass.range_constexpr(self.tiles):
-                self.store_partials(base, lane, warp, tile, sums)
-        cute.arch.sync_threads()
+            for tile in cutlass.range_constexpr(self.all_tiles):
+                self.store_partials(base, lane, member * WARPS + warp, tile, sums)
+        if cutlass.const_expr(self.team > 1):
+            ptx.barrier_wait(base + self.swapped, 0)
+        else:
+            cute.arch.sync_threads()
 
         for index in cutlass.range(thread, tokens * self.own, THREADS, unroll=1):
             self.finish(base, out, index, first_row, first_token)
@@ -137,16 +159,16 @@ class Program:
                 )  # fmt: skip
 
     @cute.jit
-    def fetch_ahead(self, base: Int32, weight: Any, first_row: Int32, lane: Int32) -> None:
+    def fetch_ahead(self, base: Int32, matrix: Int64, first_row: Int32, lane: Int32) -> None:
         """Fills the ring, then L2. A burst would queue the running kernels' loads behind it, so
         this keeps to a pace until the input is ready."""
         stage, ready, due = Int32(0), Int32(0), ptx.clock()
         while (stage < self.stages) | ((stage < self.ahead) & (ready == 0)):
             if (ready != 0) | (ptx.clock() - due >= 0):
                 if stage < self.stages:
-                    self.fetch(base, weight, first_row, stage, lane)
+                    self.fetch(base, matrix, first_row, stage, lane)
                 else:
-                    source, size = self.locate(weight, first_row, stage, lane)
+                    source, size = self.locate(matrix, first_row, stage, lane)
                     ptx.prefetch_l2(source, size, lane < self.height)
                 stage += 1
                 due += self.height * 2 * self.span // self.pace
@@ -154,18 +176,18 @@ class Program:
                 ptx.asm("nanosleep.u32 32;", [])
             ready = ptx.asm("ld.volatile.shared.b32 $0, [$1];", [base + self.ready], [Int32])[0]
 
-    def locate(self, weight: Any, first_row: Int32, stage: Any, lane: Int32) -> tuple[Int64, Any]:
+    def locate(self, matrix: Int64, first_row: Int32, stage: Any, lane: Int32) -> tuple[Int64, Any]:
         """The address and size of this lane's row of a stage. Past the matrix it is the last."""
-        step, tile = ptx.divide(stage, self.tiles)
+        step, tile = ptx.divide(stage, self.all_tiles)
         row = cutlass.min(first_row + tile * self.height + lane, self.heads * self.rows - 1)
-        width = (
-            cutlass.min(self.span, self.k - step * self.span) if self.k % self.span else self.span
-        )
-        return ptx.address(weight) + (Int64(row) * self.k + step * self.span) * 2, 2 * width
+        width = self.span
+        if self.columns % self.span:
+            width = cutlass.min(width, self.columns - step * self.span)
+        return matrix + (Int64(row) * self.k + step * self.span) * 2, 2 * width
 
-    def fetch(self, base: Int32, weight: Any, first_row: Int32, stage: Any, lane: Int32) -> None:
+    def fetch(self, base: Int32, matrix: Int64, first_row: Int32, stage: Any, lane: Int32) -> None:
         """One warp starts the copies of a stage."""
-        source, size = self.locate(weight, first_row, stage, lane)
+        source, size = self.locate(matrix, first_row, stage, lane)
         slot = ptx.divide(stage, self.stages)[1]
         full, place = base + self.barriers + 8 * slot, base + slot * self.stage_bytes
         ptx.barrier_expect(full, size * self.height, lane == 0)
@@ -175,7 +197,7 @@ class Program:
     def refill(
         self,
         base: Int32,
-        weight: Any,
+        matrix: Int64,
         first_row: Int32,
         first: Any,
         count: Any,
@@ -185,11 +207,13 @@ class Program:
         """Replaces `count` finished stages, a warp each."""
         cute.arch.sync_threads()
         if (warp < count) & (first + warp + self.stages < self.total):
-            self.fetch(base, weight, first_row, first + warp + self.stages, lane)
+            self.fetch(base, matrix, first_row, first + warp + self.stages, lane)
 
     def chunks(self, step: Any, column: Int32) -> list[tuple[int, Any]]:
         """This lane's vectors of a step: their offsets from `column`, and whether they exist."""
-        width = min(self.span, self.k - step * self.span) if isinstance(step, int) else self.span
+        width = (
+            min(self.span, self.columns - step * self.span) if isinstance(step, int) else self.span
+        )
         return [
             (start, True if start + 32 * WARPS <= width else column + start < width)
             for start in range(0, width, 32 * WARPS)
@@ -206,11 +230,13 @@ class Program:
         self, where: Any, step: Any, inputs: list[Int32], sums: list[Float32]
     ) -> list[Float32]:
         """Adds one step's columns to every tile's chains of four sums."""
-        base, weight, first_row, lane, warp, column = where
+        base, matrix, first_row, lane, warp, column, part = where
         own = base + cutlass.min(lane >> 2, self.height - 1) * self.pitch + 2 * column
         sums = list(sums)
-        for tile in range(self.tiles):
-            stage = step * self.tiles + tile
+        for tile in range(self.all_tiles):
+            stage = step * self.all_tiles + tile
+            if tile == self.release[1]:
+                ptx.release_successor(step == self.release[0])
             turn, slot = ptx.divide(stage, self.stages)
             ptx.barrier_wait(base + self.barriers + 8 * slot, turn)
             for i, (start, exists) in enumerate(self.chunks(step, column)):
@@ -222,14 +248,14 @@ class Program:
             count = tile % self.batch + 1
             first = stage + 1 - count
             more = (first if isinstance(first, int) else 0) + self.stages < self.total
-            if more and (count == self.batch or tile == self.tiles - 1):
-                self.refill(base, weight, first_row, first, count, lane, warp)
+            if more and (count == self.batch or tile == self.all_tiles - 1):
+                self.refill(base, matrix, first_row, first, count, lane, warp)
             if isinstance(step, int) and step == self.steps - 1:
-                self.store_partials(base, lane, warp, tile, sums)
+                self.store_partials(base, lane, part, tile, sums)
         return sums
 
     def store_partials(
-        self, base: Int32, lane: Int32, warp: Int32, tile: int, sums: list[Float32]
+        self, base: Int32, lane: Int32, part: Int32, tile: int, sums: list[Float32]
     ) -> None:
         """An even chain's result is in its first two sums, and an odd chain's in its last two."""
         g, t = ptx.divide(lane, 4)
@@ -238,8 +264,13 @@ class Program:
                 sums[4 * (tile * self.chains + chain) + chain % 2 * 2 + token]
                 for chain in range(self.chains)
             ]
-            index = (warp * TOKENS + 2 * t + token) * self.own + tile * self.height + g
-            ptx.store(base + self.partials + 4 * index, [sum(parts[1:], parts[0])], g < self.height)
+            owner, own_tile = divmod(tile, self.tiles)
+            index = (part * TOKENS + 2 * t + token) * self.own + own_tile * self.height + g
+            place, total = base + self.partials + 4 * index, sum(parts[1:], parts[0])
+            if self.team > 1:
+                ptx.send(owner, place, total, base + self.swapped, g < self.height)
+            else:
+                ptx.store(place, [total], g < self.height)
 
     def finish(
         self, base: Int32, out: Any, index: Int32, first_row: Int32, first_token: Int32
@@ -247,7 +278,7 @@ class Program:
         """Adds up the warps' parts of one output, and stages it or stores it."""
         parts = [
             ptx.load(base + self.partials + 4 * (warp * TOKENS * self.own + index), 1, Float32)[0]
-            for warp in range(WARPS)
+            for warp in range(self.team * WARPS)
         ]
         token, row = ptx.divide(index, self.own)
         total, row = sum(parts[1:], parts[0]), first_row + row

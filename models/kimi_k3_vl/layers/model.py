@@ -67,7 +67,8 @@ class KimiK3:
         shard = self.open_shard(deployment, weights, comm.rank, device)
         weights.verify()
         if device.type == "cuda":
-            load_kernels(type(self), deployment, comm.peer_memory)
+            model_class: type = type(self)
+            load_kernels(model_class, deployment, comm.peer_memory)
         self.config, self.comm, self.fusion = deployment.config, comm, fusion()
         self.embedding = shard.whole("model.embed_tokens.weight")
         # The first layer's blend has one source, so only its norm is left.

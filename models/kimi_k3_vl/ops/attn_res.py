@@ -37,8 +37,8 @@ class AttnRes(Op):
         out = snapshots.new_empty(snapshots.shape[1:])
         blocks = multiprocessors(out.device) if persistent else 0
         run_cuda(
-            "attn_res", out.device, inbox.parts, inbox.patience_ms, prefix, snapshots, query, norm, eps,
-            updated, out, blocks,
+            "attn_res", out.device, inbox.parts, inbox.patience_ms, prefix, snapshots, query, norm,
+            eps, updated, out, blocks,
         )  # fmt: skip
         return out
 

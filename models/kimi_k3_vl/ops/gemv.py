@@ -22,9 +22,9 @@ class Tiling:
     ring_kib: int = 96  # shared memory for weights, filled before the input is ready
     l2_kib: int = 0  # of a block's further weights, fetched into L2 by then
     pace: int = 16  # of that fetching, in bytes a clock for each block
-    # When the next launch may start: -1 at once, 0 once the input is ready, or
-    # else at that step of 1,024 columns.
-    release_step: int = 0
+    # The next launch may start once this much of the work is done, or with -1, at once.
+    release_percent: int = 0
+    paired: bool = False  # two blocks halve the columns, and so the input that each reads
 
     def split(self, rows: int, whole_tiles: bool) -> tuple[int, int]:
         """(tiles a block, rows a tile): the least work a block that covers `rows`."""
@@ -45,7 +45,14 @@ class Gemv(Op):
     MUTATES = ("outbox", "out")
     CELLS = (
         Cell("KDA input", tokens=1, rows=3208, k=7168),
-        Cell("KDA input, with a prefetch", tokens=8, rows=3208, k=7168, l2_kib=128, release_step=5),
+        Cell(
+            "KDA input, with a prefetch",
+            tokens=8,
+            rows=3208,
+            k=7168,
+            l2_kib=128,
+            release_percent=60,
+        ),
         Cell("MLA input", tokens=3, rows=904, k=7168, pushed=136),
         Cell("MLA query", tokens=2, rows=1152, k=1536),
         Cell("MLA key absorption, in a wide step", tokens=61, rows=512, k=128, heads=6),
@@ -53,7 +60,10 @@ class Gemv(Op):
         Cell("dense gate and up", tokens=4, rows=4224, k=7168),
         Cell("dense down", tokens=5, rows=7168, k=2112, pushed=7168),
         Cell("MoE front", tokens=7, rows=1048, k=7168, pushed=280, fp32=True),
-        Cell("MoE tail", tokens=1, rows=7168, k=608, pushed=7168, release_step=-1),
+        Cell("MoE front, paired", tokens=8, rows=1048, k=7168, pushed=280, fp32=True, paired=True),
+        Cell("KDA input, paired", tokens=5, rows=3208, k=7168, blocks=115, paired=True),
+        Cell("a narrow model, paired", tokens=2, rows=40, k=128, pushed=16, paired=True),
+        Cell("MoE tail", tokens=1, rows=7168, k=608, pushed=7168, release_percent=-1),
         Cell("head", tokens=6, rows=10240, k=7168, pushed=10240, fp32=True),
         Cell("the narrowest slice", tokens=2, rows=128, k=24, pushed=128),
         Cell("a long input that ends inside a step", tokens=3, rows=100, k=16896),
@@ -78,7 +88,8 @@ class Gemv(Op):
             "gemv", heads=heads, rows=rows, k=k, tiles=tiles, height=height,
             ring_bytes=tiling.ring_kib * 1024, fp32=fp32, pushed=pushed,
             peers=len(outbox.rows) if outbox else 0, l2_bytes=tiling.l2_kib * 1024,
-            pace=tiling.pace, release_step=tiling.release_step, pdl=pdl(),
+            pace=tiling.pace, release_percent=tiling.release_percent,
+            team=2 if tiling.paired and heads == 1 and k % 16 == 0 else 1, pdl=pdl(),
         )  # fmt: skip
         run(
             kernel, x.device, x, weight, out if out.numel() else None,
@@ -111,7 +122,7 @@ class Gemv(Op):
 
     def example(
         self, draw: Draw, tokens: int, rows: int, k: int, heads: int = 0, pushed: int = 0,
-        fp32: bool = False, **tiling: int,
+        fp32: bool = False, **tiling: Any,
     ) -> dict[str, Any]:  # fmt: skip
         x = draw.normal(tokens, heads, k + 64)[..., :k] if heads else draw.normal(tokens, k)
         return {

@@ -31,8 +31,8 @@ class LatentNorm(Op):
     ) -> Tensor:  # fmt: skip
         out = norm.new_empty(len(shared), len(norm) + shared.shape[1] // 2)
         run_cuda(
-            "latent_norm", out.device, inbox.parts, inbox.patience_ms, norm, start, eps, shared, *limits,
-            out,
+            "latent_norm", out.device, inbox.parts, inbox.patience_ms, norm, start, eps, shared,
+            *limits, out,
         )  # fmt: skip
         return out
 

@@ -23,16 +23,16 @@ SPLIT_KDA_PROJECTION = switch("KIMI_K3_SPLIT_KDA_PROJECTION", default=False)
 # this order must fit one SM together. A ring is never larger than its block's weights.
 # Between two residual updates, some launch must wait for its input before it releases the next.
 SITES = {
-    "kda_in": Tiling(ring_kib=108, l2_kib=_L2_KIB, release_step=4),
+    "kda_in": Tiling(blocks=115, ring_kib=116, l2_kib=_L2_KIB, release_percent=60),
     "kda_in_part": Tiling(ring_kib=56),
-    "mla_in": Tiling(ring_kib=116),
-    "mla_query": Tiling(release_step=-1),
-    "mla_absorb": Tiling(release_step=-1),
-    "attention_out": Tiling(release_step=-1),
+    "mla_in": Tiling(ring_kib=116, paired=True),
+    "mla_query": Tiling(release_percent=-1),
+    "mla_absorb": Tiling(release_percent=-1),
+    "attention_out": Tiling(release_percent=-1),
     "dense_in": Tiling(ring_kib=108),
     "dense_out": Tiling(),
-    "moe_front": Tiling(ring_kib=116),
-    "moe_tail": Tiling(release_step=-1),
+    "moe_front": Tiling(ring_kib=116, paired=True),
+    "moe_tail": Tiling(release_percent=-1),
     "head": Tiling(ring_kib=108),
 }
 
