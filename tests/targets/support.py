@@ -9,20 +9,24 @@ from kimi_k3_vl.deployment import Deployment
 from kimi_k3_vl.ops.launch import arch_of
 from kimi_k3_vl.runner.caches import CacheLayout
 from kimi_k3_vl.runner.inputs import Inputs
-from kimi_k3_vl.runner.plan import Limits
+from kimi_k3_vl.runner.plan import Limits, Plan, Row
 from kimi_k3_vl.runner.ranks import InProcessRanks
 from tests import oracle
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 class Cluster:
-    def __init__(self, deployment, weights, device=CPU, requests=4, mode="require", peers=True):
+    def __init__(
+        self, deployment, weights, device=CPU, requests=9, mode="require", peers=True, ranks=None
+    ):
         model_class, layout = routing.resolve(deployment, mode), CacheLayout(deployment)
         limits = Limits(requests, 3 * requests, 192, 1024)
-        self.ranks = InProcessRanks(deployment.mapping.tp_size, device, peers)
-        self.models = self.ranks.run(lambda comm: model_class(deployment, weights, comm, device))
-        self.caches = [layout.allocate(limits, device) for _ in self.models]
+        self.ranks = ranks or InProcessRanks(deployment.mapping.tp_size, device, peers)
+        self.models = dict(
+            self.ranks.run(lambda comm: (comm.rank, model_class(deployment, weights, comm, device)))
+        )
+        self.caches = {rank: layout.allocate(limits, device) for rank in self.models}
         self.inputs = Inputs(limits, layout.page_stride, device)
 
     @classmethod
@@ -42,3 +46,30 @@ class Cluster:
         first, *others = self.forward(self.inputs.load(plan))
         assert all(torch.equal(first.view(torch.int32), x.view(torch.int32)) for x in others)
         return first
+
+
+def every_kind_of_step(case):
+    """(kind, plan, the oracle's logits) for nine requests at different places in one prompt."""
+    want, cached = oracle.expected(case), [0] * 9
+    ids = want["short.input_ids"].tolist()
+
+    def row(request, count=1):
+        start, cached[request] = cached[request], cached[request] + count
+        return Row(ids[start : start + count], start, 1 + request, [1 + request])
+
+    steps = [
+        ("generic", Plan([row(request, 1 + request % 5) for request in range(9)], [])),
+        ("wide", Plan([], [row(request) for request in range(9)])),
+        ("decode", Plan([], [row(request) for request in range(8)])),
+        ("small", Plan([row(0, 4)], [row(1), row(2)])),
+        ("decode", Plan([], [row(0)])),
+    ]
+    for kind, plan in steps:
+        yield kind, plan, want["short.logits"][[r.cached + len(r.tokens) - 1 for r in plan.rows]]
+
+
+def assert_matches_oracle(cluster, case):
+    on_gpu = cluster.ranks.device.type == "cuda"
+    for _, plan, want in every_kind_of_step(case):
+        limits = (0.03, 0.02) if on_gpu else (oracle.FP32_LIMIT,)
+        oracle.assert_rows_within(cluster.step(plan), want, *limits)

@@ -1,0 +1,62 @@
+"""The generic path against the oracle, a sublayer at a time and at odd parallel sizes."""
+
+import types
+
+import pytest
+import torch
+
+from kimi_k3_vl.batch import KdaCache
+from kimi_k3_vl.deployment import Mapping
+from kimi_k3_vl.loopback import Loopback
+from kimi_k3_vl.runner.plan import Plan, Row
+from tests import oracle
+from tests.targets.support import Cluster, assert_matches_oracle
+
+WANT = oracle.expected("tiny")
+
+
+@pytest.fixture(scope="module")
+def whole():
+    alone = types.SimpleNamespace(run=lambda work: [work(Loopback(1))])
+    return Cluster.of_oracle("tiny", Mapping(), mode="off", ranks=alone)
+
+
+def test_each_sublayer_turns_the_oracles_input_into_its_output(whole):
+    batch = whole.inputs.load(Plan([Row(WANT["short.input_ids"].tolist(), 0, 1, [1])], []))
+    for i, (layer, cache) in enumerate(zip(whole.models[0].layers, whole.caches[0], strict=True)):
+        attention = layer.attention(WANT["short.attn_in"][i], batch, cache)
+        oracle.assert_rows_within(attention, WANT["short.attn_out"][i], oracle.FP32_LIMIT)
+        feed_forward = layer.feed_forward(WANT["short.ffn_in"][i])
+        oracle.assert_rows_within(feed_forward, WANT["short.ffn_out"][i], oracle.FP32_LIMIT)
+
+
+def test_packed_experts_decode_to_the_oracles_values(whole):
+    gate_up, _ = whole.models[0].layers[1].feed_forward.experts.matrices(torch.tensor([0]))
+    assert torch.equal(gate_up[0, 0, :4], WANT["mxfp4.w1_rows"])
+
+
+@pytest.mark.parametrize(
+    "mapping",
+    [
+        Mapping(3),
+        Mapping(6, moe_tp_size=3),
+        Mapping(12, moe_tp_size=12),
+        Mapping(32, moe_ep_size=8),
+    ],
+    ids=lambda mapping: f"tp{mapping.tp_size}",
+)
+def test_sizes_that_divide_only_the_heads_match_the_oracle(mapping):
+    assert_matches_oracle(Cluster.of_oracle("tiny", mapping, mode="off"), "tiny")
+
+
+@pytest.mark.parametrize("bias", [-50.0, 50.0], ids=["no decay", "decay at its bound"])
+def test_kda_prefill_equals_the_recurrence_at_the_ends_of_its_gate(bias):
+    kda = Cluster.of_oracle("tiny", Mapping(), mode="off").models[0].layers[0].attention
+    kda.core.dt_bias.fill_(bias)
+    projected = torch.randn(45, len(kda.in_proj), generator=torch.Generator().manual_seed(0))
+    cache = KdaCache(torch.zeros(2, len(kda.core.conv), 3), torch.zeros(2, 96, 16, 16))
+    first, second = torch.arange(2)[:, None]
+    stepped = torch.cat([kda.decode(row[None], cache, first) for row in projected])
+    oracle.assert_rows_within(kda.prefill(projected, cache, second, True), stepped, 1e-5)
+    oracle.assert_rows_within(cache.state[1].flatten(1), cache.state[0].flatten(1), 1e-5)
+    assert torch.equal(cache.conv[1], cache.conv[0])

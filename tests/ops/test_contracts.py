@@ -1,0 +1,65 @@
+"""The parts of the ops' contracts that need no GPU."""
+
+import pytest
+import torch
+
+from kimi_k3_vl.ops import mxfp4
+from kimi_k3_vl.ops.check import cell_arguments, validating
+from kimi_k3_vl.ops.embed_norm import embed_norm
+from kimi_k3_vl.ops.gemv import gemv
+from kimi_k3_vl.ops.kda_decode import kda_decode
+from kimi_k3_vl.ops.mla_decode import mla_decode
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("op", "argument", "value", "message"),
+    [
+        (embed_norm, "ids", 100, "vocabulary"),
+        (kda_decode, "slots", -1, "slot"),
+        (mla_decode, "kv_lens", 0, "length"),
+        (mla_decode, "page_table", 10_000, "page"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_index_that_a_kernel_would_follow_blindly_is_invalid(op, argument, value, message):
+    arguments = cell_arguments(op, op.CELLS[-1], CPU)
+    op.is_valid(**arguments)
+    arguments[argument][0] = value
+    with validating(), pytest.raises(ValueError, match=message):
+        op(**arguments)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x * 1.01,
+        lambda x: x.index_put((torch.tensor(3), torch.tensor(5)), torch.tensor(9.0)),
+        lambda x: x.index_put((torch.tensor(3), torch.tensor(5)), torch.tensor(torch.nan)),
+        lambda x: x.roll(1, 0),
+    ],
+    ids=["a bias of 1%", "one element", "one NaN", "rows swapped"],
+)
+def test_the_tolerance_passes_a_rounding_and_nothing_worse(spoil):
+    want = torch.randn(8, 512, generator=torch.Generator().manual_seed(0))
+    gemv.compare(want.bfloat16(), want)
+    with pytest.raises(AssertionError, match="gemv differs"):
+        gemv.compare(spoil(want), want)
+
+
+def test_a_block_decodes_by_the_mx_format():
+    block = torch.tensor([[0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE] * 2 + [128]]).byte()
+    magnitudes = [0, 1, 2, 3, 4, 6, 8, 12]
+    assert mxfp4.decode(block).tolist() == (magnitudes + [-x for x in magnitudes]) * 2
+    block[0, 16] = 255
+    assert mxfp4.decode(block).isnan().all()
+
+
+def test_the_kernels_tiles_hold_the_same_weights_in_the_same_bytes():
+    generator = torch.Generator().manual_seed(0)
+    shapes = (3, 2, 96, 4, 17), (3, 128, 3, 17)
+    blocks = mxfp4.Experts(*(torch.randint(250, s, generator=generator).byte() for s in shapes))
+    tiled, ids = blocks.tiled(), torch.tensor([2, 0])
+    assert (tiled.gate_up.nbytes, tiled.down.nbytes) == (blocks.gate_up.nbytes, blocks.down.nbytes)
+    assert all(map(torch.equal, tiled.matrices(ids), blocks.matrices(ids)))

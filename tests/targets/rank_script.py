@@ -1,0 +1,54 @@
+"""One MPI rank of a target, which fails unless every kind of step matches the oracle."""
+
+import sys
+import time
+import types
+
+import torch
+import torch.distributed as dist
+
+from kimi_k3_vl import peer_memory, routing
+from kimi_k3_vl.runner import mpi
+from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
+
+LATE_RANK = 5
+
+
+def through_gloo(world):
+    """The NCCL communicator's own code, on the one backend that needs no GPU a rank."""
+    start = dist.init_process_group
+    dist.init_process_group = lambda _, device_id, **options: start("gloo", **options)
+    return mpi._NcclCommunicator(world, CPU), "tiny", CPU
+
+
+def through_ipc(world):
+    comm = mpi._HostCommunicator(world)
+    comm.peer_memory = peer_memory.available(GPU, world.allgather)
+    assert comm.peer_memory
+    if world.rank == LATE_RANK:
+        comm.hand_over = lambda: (torch.cuda.synchronize(), time.sleep(0.02))
+    return comm, "heads128", GPU
+
+
+def main(way):
+    world = mpi.World()
+    with world.together(), torch.no_grad():
+        comm, case, device = {"gloo": through_gloo, "ipc": through_ipc}[way](world)
+        ranks = types.SimpleNamespace(device=device, run=lambda work: [work(comm)])
+        cluster = Cluster.of_oracle(
+            case, routing.target_mapping("tp16_moetp4ep4"), device, ranks=ranks
+        )
+        step = cluster.step
+
+        def step_and_compare_ranks(plan):
+            logits = step(plan)
+            assert len(set(world.allgather(logits.cpu().numpy().tobytes()))) == 1
+            return logits
+
+        cluster.step = step_and_compare_ranks
+        assert_matches_oracle(cluster, case)
+        print("matches", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,65 @@
+"""Graph replays of one real-width rank in loopback."""
+
+import dataclasses
+import inspect
+
+import pytest
+import torch
+
+from kimi_k3_vl import routing
+from kimi_k3_vl.bench import REAL_SIZE
+from kimi_k3_vl.bench.step import RankBench
+from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.ops import experts, gemv, launch
+
+pytestmark = pytest.mark.gpu
+
+REAL = ModelConfig.load(REAL_SIZE)
+CONFIG = dataclasses.replace(REAL, is_kda=REAL.is_kda[:6], attn_res_block_size=2)
+TARGET, REPLAYS = "tp16_moetp16ep1", 30
+
+
+@pytest.fixture(scope="module")
+def bench():
+    return RankBench(TARGET, CONFIG)
+
+
+def replayed(bench, requests):
+    """The logits of successive replays, each of which moves the recurrent state on."""
+    batch, caches = bench.inputs(requests, 200)
+    bench.model.forward(batch, caches)
+    graph, history = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        logits = bench.model.forward(batch, caches)
+    for _ in range(REPLAYS):
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        graph.replay()
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+        history.append(logits[:, :1024].clone())
+    assert history[-1].isfinite().all() and not torch.equal(history[0], history[-1])
+    return torch.stack(history)
+
+
+@pytest.mark.parametrize("requests", [1, 8, 33])
+def test_replays_allocate_nothing_and_give_the_same_bits_without_pdl(bench, requests, monkeypatch):
+    overlapped = replayed(bench, requests)
+    for module in (launch, gemv, experts):
+        monkeypatch.setattr(module, "pdl", lambda: False)
+    assert torch.equal(replayed(bench, requests), overlapped)
+
+
+def test_replays_give_the_same_bits_without_the_l2_prefetch(bench, monkeypatch):
+    sites = inspect.getmodule(inspect.getmodule(routing.target_class(TARGET)).project_small).SITES
+    results = []
+    for size in (160, 0):
+        monkeypatch.setitem(sites, "kda_in", dataclasses.replace(sites["kda_in"], l2_kib=size))
+        results.append(replayed(bench, 2))
+    assert torch.equal(*results)
+
+
+def test_the_benchmarks_check_passes_and_catches_a_wrong_kernel(bench, monkeypatch):
+    assert bench.check(*bench.inputs(1, 200)) == CONFIG.top_k
+    right = gemv.Gemv.launch
+    monkeypatch.setattr(gemv.Gemv, "launch", lambda *a, **k: right(*a, **k) * 1.03)
+    with pytest.raises(AssertionError, match="gemv differs"):
+        bench.check(*bench.inputs(1, 200))
