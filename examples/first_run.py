@@ -1,20 +1,32 @@
-"""Serve a small random checkpoint through a target, send it one request, and stop.
+"""Serve the demo model through a target, stream the answers to a few questions, and stop.
 
-Needs no GPU and no download. The weights are random, so the reply is token ids with no meaning.
+Needs no GPU and no download.
 """
 
-import http.client
-import json
 import os
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-ORACLE = ROOT / "tests" / "oracle"
-REQUEST = {"prompt": [11, 22, 33, 44], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+from PIL import Image, ImageDraw
+
+from kimi_k3_vl.cli.chat import show
+from kimi_k3_vl.cli.client import Client
+
+CONFIG = Path(__file__).with_name("tp16_moetp4ep4.yaml")
+ENVIRONMENT = {
+    "TRTLLM_MODELING_V2": "require",
+    "CUDA_VISIBLE_DEVICES": "",  # on a GPU the kernels would be compiled first, which needs nvcc
+    "OMP_NUM_THREADS": "1",  # a rank's tensors are too small to share among threads
+}
+WEATHER_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+    },
+}
 
 
 def wait_for_port(server: subprocess.Popen[str]) -> int:
@@ -27,40 +39,50 @@ def wait_for_port(server: subprocess.Popen[str]) -> int:
     sys.exit(f"the server exited with status {server.wait()}")
 
 
-def complete(port: int) -> None:
-    print(f"\nPOST /v1/completions {json.dumps(REQUEST)}", flush=True)
-    connection = http.client.HTTPConnection("localhost", port, timeout=600)
-    connection.request(
-        "POST", "/v1/completions", json.dumps(REQUEST), {"Content-Type": "application/json"}
+def converse(client: Client) -> None:
+    def ask(question: str, image: Image.Image | None = None, **fields: object) -> list[dict]:
+        print(f"\n> {question}" + (" (with a drawing of a blue triangle)" if image else ""))
+        parts = [{"type": "image", "image": image}] if image else []
+        messages = [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
+        return [*messages, show(client.stream(messages, temperature=0, **fields))]
+
+    brief = {"reasoning_effort": "none"}
+    ask("What is 347 + 58?")
+    ask(
+        "The code for apple is 4821. The code for pear is 7305. What is the code for apple?",
+        **brief,
     )
-    response = connection.getresponse()
-    print(response.status, response.read().decode(), end="\n\n", flush=True)
-    if response.status != 200:
-        sys.exit(1)
+
+    drawing = Image.new("RGB", (84, 84), "white")
+    ImageDraw.Draw(drawing).polygon([(42, 12), (12, 72), (72, 72)], "blue")
+    ask("What is in this image?", drawing, **brief)
+
+    messages = ask("What is the weather in Oslo?", tools=[WEATHER_TOOL], **brief)
+    for call in messages[-1].get("tool_calls", ()):
+        print("(the tool says)", result := '{"temperature": -3, "sky": "snowy"}')
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+    show(client.stream(messages, temperature=0, tools=[WEATHER_TOOL], **brief))
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        model = Path(scratch, "tiny-k3")
-        make = [sys.executable, f"{ORACLE}/make_checkpoint.py", f"{ORACLE}/tiny", str(model)]
-        subprocess.run(make, check=True, stdout=subprocess.DEVNULL)
-        config = ROOT / "examples" / "tp16_moetp4ep4.yaml"
-        # This checkpoint's heads are too small for the kernels; float32 keeps it on the CPU.
-        arguments = f"serve {model.name} --port 0 --set dtype=float32 --config".split()
-        print("TRTLLM_MODELING_V2=require kimi-k3", *arguments, config, flush=True)
-        server = subprocess.Popen(
-            [sys.executable, "-m", "kimi_k3_vl.cli.main", *arguments, str(config)],
-            cwd=scratch,
-            env=os.environ | {"TRTLLM_MODELING_V2": "require"},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        try:
-            complete(wait_for_port(server))
-        finally:
-            server.terminate()
-            print(server.communicate()[1], end="")
-        sys.exit(server.returncode)
+    arguments = ["serve", "demo", "--config", os.path.relpath(CONFIG)]
+    arguments += ["--set", "stream_interval=1", "--port", "0"]
+    print("TRTLLM_MODELING_V2=require kimi-k3", *arguments, flush=True)
+    server = subprocess.Popen(
+        [sys.executable, "-m", "kimi_k3_vl.cli.main", *arguments],
+        env=os.environ | ENVIRONMENT,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        converse(Client("localhost", wait_for_port(server)))
+    except BaseException:
+        server.terminate()
+        print(server.communicate()[1], end="")
+        raise
+    server.terminate()
+    log = server.communicate()[1]
+    sys.exit(log if server.returncode else 0)
 
 
 if __name__ == "__main__":

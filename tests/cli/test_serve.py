@@ -3,9 +3,7 @@ import os
 import re
 import signal
 import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import pytest
@@ -23,14 +21,6 @@ SHORT, WANT = prompt_ids("tiny", "short"), oracle.expected("tiny")
 def client_of(process):
     url = next(m[1] for line in process.stdout if (m := re.search(r"tiny at (\S+)", line)))
     return httpx.Client(base_url=url, timeout=60, trust_env=False)
-
-
-def test_the_first_run_example_gets_a_reply_from_a_target():
-    example = Path(__file__).parents[2] / "examples" / "first_run.py"
-    output = subprocess.check_output([sys.executable, example], text=True, timeout=280)
-    assert "target tp16_moetp4ep4 on cpu in float32, 16 ranks in one process" in output
-    reply = json.loads(re.search(r"^200 (.*)", output, re.MULTILINE)[1])
-    assert len(reply["choices"][0]["token_ids"]) == 8
 
 
 @pytest.mark.timeout(280)

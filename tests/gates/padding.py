@@ -1,4 +1,4 @@
-"""Oracle checkpoints grown to divide by any layout, while computing the same function.
+"""Checkpoints grown to divide by any layout, while computing the same function.
 
 Added heads and expert columns are zero, and added experts have a bias that never wins.
 """
@@ -9,6 +9,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from kimi_k3_vl import demo
 from tests import oracle
 from tests.oracle.make_checkpoint import MX_BLOCK, shards
 
@@ -17,7 +18,7 @@ FILL = {"e_score_correction_bias": -100, "weight_scale": 127}  # 127 is a scale 
 
 
 def checkpoint_for(case, mapping, scratch):
-    source = oracle.checkpoint(case)
+    source = demo.locate(case) if case == demo.NAME else oracle.checkpoint(case)
     config = json.loads((source / "config.json").read_text())
     text, (moe_tp, moe_ep) = config["text_config"], mapping.expert_split
     added = 0
@@ -36,9 +37,11 @@ def checkpoint_for(case, mapping, scratch):
         source, scratch / case, ignore=shutil.ignore_patterns("model*.safetensors*")
     )
     (folder / "config.json").write_text(json.dumps(config))
+    tensors = {
+        k: t for file in source.glob("model*.safetensors") for k, t in load_file(file).items()
+    }
     weight_map = {}
     for file, specs in shards(config).items():
-        tensors = load_file(source / file)
         save_file({spec.name: pad(tensors.get(spec.name), spec) for spec in specs}, folder / file)
         weight_map |= {spec.name: file for spec in specs}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))

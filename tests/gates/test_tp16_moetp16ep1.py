@@ -1,6 +1,6 @@
 import pytest
 
-from tests.gates import gate
+from tests.gates import accuracy, gate
 
 TARGET = "tp16_moetp16ep1"
 pytestmark = pytest.mark.gate
@@ -14,6 +14,16 @@ def test_tp16_moetp16ep1_matches_the_oracle_in_fp32(case, tmp_path):
 @pytest.mark.gpu
 def test_tp16_moetp16ep1_matches_the_oracle_on_one_gpu(tmp_path):
     gate.check(TARGET, "heads128", "bfloat16", tmp_path)
+
+
+def test_tp16_moetp16ep1_answers_the_demo_tasks(tmp_path):
+    accuracy.check_briefly(TARGET, tmp_path)
+
+
+@pytest.mark.gpu
+def test_tp16_moetp16ep1_scores_on_the_demo_tasks_on_one_gpu(tmp_path, capsys):
+    with capsys.disabled():
+        accuracy.check_fully(TARGET, tmp_path)
 
 
 @pytest.mark.multi_gpu(16)

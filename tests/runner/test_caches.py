@@ -4,9 +4,10 @@ import torch
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.options import CudaGraphConfig, Options
-from kimi_k3_vl.runner.caches import CacheLayout, choose_limits
+from kimi_k3_vl.runner.caches import CacheLayout
 from kimi_k3_vl.runner.graphs import graph_sizes
 from kimi_k3_vl.runner.plan import Limits
+from kimi_k3_vl.runner.sizing import choose_limits
 from tests import oracle
 
 CONFIG = ModelConfig.load(oracle.HERE / "heads128")

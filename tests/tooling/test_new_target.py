@@ -77,7 +77,9 @@ def test_the_documented_commands_give_working_targets_with_no_edits(scratch):
     gates = [str(scratch.gate(name)) for name in names[1:]]
     test = [word.replace(documented, names[0]) for word in test[2:]]
     # The slower oracle case, and the targets that were already there, have their own entries.
-    output = passes(*test, *gates, "-v", "-k", " and not ".join(["not heads128", *routing.TARGETS]))
+    others = ["not heads128", *routing.TARGETS, f"{names[0]}_answers", f"{names[2]}_answers"]
+    output = passes(*test, *gates, "-v", "-k", " and not ".join(others))
+    assert f"test_{names[1]}_answers_the_demo_tasks PASSED" in output
     for name in names:
         assert f"test_{name}_matches_the_oracle_in_fp32[tiny] PASSED" in output
         assert f"test_a_target_declares_the_ops_that_it_calls[{name}] PASSED" in output

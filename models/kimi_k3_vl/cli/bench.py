@@ -10,6 +10,7 @@ from pathlib import Path
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.demo import locate
 
 _COLUMNS = (
     "target", "step", "context", "ms", "floor_ms", "experts_per_layer", "launches", "resident_gb"
@@ -67,7 +68,7 @@ def _run_step(args: argparse.Namespace) -> int:
 
     from kimi_k3_vl.bench.step import RankBench
 
-    config = ModelConfig.load(args.model)
+    config = ModelConfig.load(locate(args.model))
     steps = [_step(text, args.context, config) for text in args.steps.split(",")]
     if not torch.cuda.is_available():
         raise ConfigError("the benchmark needs a CUDA GPU; a real-size rank needs 110 GB of it")

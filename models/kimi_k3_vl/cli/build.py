@@ -7,6 +7,7 @@ import torch
 from kimi_k3_vl import limits, machine, routing
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.csrc import cache
+from kimi_k3_vl.demo import locate
 from kimi_k3_vl.deployment import Deployment
 from kimi_k3_vl.layers.dry_run import kernels_of
 from kimi_k3_vl.ops.check import cell_kernels
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _models(args: argparse.Namespace, arch: str) -> list[tuple[type, Deployment]]:
-    config = ModelConfig.load(args.model)
+    config = ModelConfig.load(locate(args.model))
     if args.config:
         deployment = Options.load(args.config, {}, []).deployment(config, arch)
         limits.check(deployment)

@@ -5,6 +5,7 @@ import sys
 
 from kimi_k3_vl import machine, routing
 from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.demo import locate
 from kimi_k3_vl.options import Options
 
 _SIZES = {
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         options = Options.load(args.config, flags, args.set)
         mode = routing.read_mode(options.modeling_v2)
         arch = machine.local_arch() if args.sm is None else machine.parse_arch(args.sm)
-        config = ModelConfig.load(args.model)
+        config = ModelConfig.load(locate(args.model))
     except ConfigError as error:
         print(f"no target matches: {error}", file=sys.stderr)
         return 1

@@ -40,7 +40,7 @@ _LOG_LEVELS = {
 
 def add_engine_arguments(parser: argparse.ArgumentParser, needs_model: bool = True) -> None:
     nargs = None if needs_model else "?"
-    parser.add_argument("model", nargs=nargs, metavar="MODEL", help="the checkpoint's folder")
+    parser.add_argument("model", nargs=nargs, metavar="MODEL", help="a checkpoint's folder or demo")
     parser.add_argument(
         "--config", "--extra_llm_api_options", type=Path, metavar="FILE", help="options, as YAML"
     )

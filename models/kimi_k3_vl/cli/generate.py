@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from kimi_k3_vl.chat.sources import read_file
 from kimi_k3_vl.cli import flags
+from kimi_k3_vl.demo import is_demo
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.images import ImageError, open_image
 from kimi_k3_vl.runner.request import SamplingParams
@@ -33,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="goes with every prompt: before its text, or at a placeholder among its ids",
     )
     prompts.add_argument(
-        "--chat", action="store_true", help="send text as a user's message; --image implies this"
+        "--chat",
+        action="store_true",
+        help="send text as a user's message; --image and demo imply this",
     )
     prompts.add_argument("--reasoning_effort", choices=("none", "low", "high", "max"))
     sampling = parser.add_argument_group("sampling (greedy by default)")
@@ -56,7 +59,8 @@ def run(args: argparse.Namespace) -> int:
         raise RequestError("give a prompt with --prompt TEXT or --ids 1,2,3")
     images = list(map(_read_image, args.image))
     texts = [isinstance(prompt, str) for prompt in args.prompts]
-    chat = args.chat or args.reasoning_effort or (images and any(texts))
+    implied = any(texts) if images else all(texts) and is_demo(args.model)
+    chat = args.chat or args.reasoning_effort or implied
     if chat and not all(texts):
         raise RequestError("a chat takes --prompt, not --ids")
     if args.max_tokens is None and not chat:

@@ -9,6 +9,8 @@ from importlib import import_module
 COMMANDS = {
     "serve": "serve a checkpoint over the OpenAI HTTP API",
     "generate": "continue prompts and print the results",
+    "chat": "talk to a running server",
+    "eval": "score a running server on the demo tasks, or on a GSM8K file",
     "trtllm": "run the targets inside TensorRT-LLM, or check an installation of it",
     "explain": "say which target a deployment routes to, or why none",
     "new-target": "copy a target for another parallel layout",

@@ -34,7 +34,7 @@ def narrow(config: ModelConfig) -> ModelConfig:
 
 def shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """The text model's tensors, with each expert matrix as one plain `weight`."""
-    plain = {}
+    plain: dict[str, tuple[int, ...]] = {}
     for name, shape, _ in text_tensors(config):
         if name.endswith("_packed"):
             plain[name.removesuffix("_packed")] = (shape[0], 2 * shape[1])

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kimi_k3_vl.chat.album import Album
 from kimi_k3_vl.config import ConfigError, read_json
+from kimi_k3_vl.demo import locate
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.options import Options
@@ -44,7 +45,7 @@ class Engine:
     """One thread at a time may call `add`, `abort` and `step`. Any thread may call `prepare`."""
 
     def __init__(self, model: str | Path, options: Options) -> None:
-        self.directory, self.options = Path(model).expanduser(), options
+        self.directory, self.options = locate(model), options
         world, start = join_world(self.directory, options), time.monotonic()
         setup = make_setup(self.directory, options)
         self.config = setup.deployment.config

@@ -15,6 +15,7 @@ import torch
 from kimi_k3_vl import limits, routing
 from kimi_k3_vl.checkpoint import WeightSource
 from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.demo import locate
 from kimi_k3_vl.deployment import Deployment
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.ranks import InProcessRanks, LoopbackRank
@@ -50,7 +51,7 @@ def join_world(model: str | Path, options: Options) -> "World | None":
             f"{variable} is {os.environ[variable]}, but MPI sees one process: use the mpirun of "
             "the MPI library that mpi4py loads, or give srun --mpi=pmix"
         )
-    if difference := _difference(world.allgather(_settings(Path(model).expanduser(), options))):
+    if difference := _difference(world.allgather(_settings(locate(model), options))):
         if world.rank:
             sys.exit(0)  # a launcher could otherwise end rank 0 before it has said why
         raise ConfigError(f"the ranks disagree: {difference}")

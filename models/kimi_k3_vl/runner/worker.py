@@ -15,11 +15,12 @@ from kimi_k3_vl.comm import Communicator
 from kimi_k3_vl.deployment import Deployment
 from kimi_k3_vl.layers.vision import VisionEncoder
 from kimi_k3_vl.options import Options
-from kimi_k3_vl.runner.caches import CacheLayout, choose_limits
+from kimi_k3_vl.runner.caches import CacheLayout
 from kimi_k3_vl.runner.graphs import Graphs, graph_sizes
 from kimi_k3_vl.runner.inputs import Inputs
 from kimi_k3_vl.runner.plan import Plan
 from kimi_k3_vl.runner.ranks import Ranks
+from kimi_k3_vl.runner.sizing import choose_limits
 from kimi_k3_vl.vision_config import VisionConfig
 
 

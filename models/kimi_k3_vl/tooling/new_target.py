@@ -23,7 +23,7 @@ OMITTED = {omitted}
 _GATE = """\
 import pytest
 
-from tests.gates import gate
+from tests.gates import accuracy, gate
 
 TARGET = "{name}"
 pytestmark = pytest.mark.gate
@@ -37,6 +37,16 @@ def test_{name}_matches_the_oracle_in_fp32(case, tmp_path):
 @pytest.mark.gpu
 def test_{name}_matches_the_oracle_on_one_gpu(tmp_path):
     gate.check(TARGET, "heads128", "bfloat16", tmp_path)
+
+
+def test_{name}_answers_the_demo_tasks(tmp_path):
+    accuracy.check_briefly(TARGET, tmp_path)
+
+
+@pytest.mark.gpu
+def test_{name}_scores_on_the_demo_tasks_on_one_gpu(tmp_path, capsys):
+    with capsys.disabled():
+        accuracy.check_fully(TARGET, tmp_path)
 """
 
 _MULTI_GPU_GATE = """

@@ -1,0 +1,118 @@
+"""A client of an OpenAI chat API, for the commands that talk to a running server."""
+
+import argparse
+import base64
+import http.client
+import io
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+Message = dict[str, Any]
+
+_CONNECT_SECONDS = 30
+
+
+def add_server_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="localhost")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument(
+        "--api_key",
+        "--api-key",
+        default=os.environ.get("KIMI_K3_API_KEY"),
+        metavar="KEY",
+        help="default: $KIMI_K3_API_KEY",
+    )
+
+
+class ServerError(OSError):
+    """The server refused a request, failed on it, or could not be reached."""
+
+
+class Client:
+    """Any thread may call it. As in `LLM.chat`, an `image` part holds bytes or a Pillow image."""
+
+    def __init__(self, host: str, port: int, api_key: str | None = None) -> None:
+        if "/" in host:
+            raise ValueError(f"--host takes a name or an address, not the URL {host}; see --port")
+        if not 0 < port <= 65535:
+            raise ValueError(f"the port must be from 1 to 65535, not {port}")
+        self._host, self._port = host, port
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        with self._send("/v1/models") as response:
+            self.model: str = json.load(response)["data"][0]["id"]
+
+    def complete(self, messages: list[Message], **fields: Any) -> dict[str, Any]:
+        """The whole response."""
+        with self._send("/v1/chat/completions", self._body(messages, fields)) as response:
+            return json.load(response)
+
+    def stream(self, messages: list[Message], **fields: Any) -> Iterator[Message]:
+        """The reply's deltas, as they arrive."""
+        body = self._body(messages, fields | {"stream": True})
+        with self._send("/v1/chat/completions", body) as response:
+            for line in response:
+                if not line.startswith(b"data:"):
+                    continue
+                if (data := line[5:].strip()) == b"[DONE]":
+                    return
+                if "error" in (event := json.loads(data)):
+                    raise ServerError(f"the server failed: {_error_text(data)}")
+                yield from (choice["delta"] for choice in event["choices"])
+            raise ServerError("the server closed the stream before the reply ended")
+
+    def _body(self, messages: list[Message], fields: dict[str, Any]) -> str:
+        given = {name: value for name, value in fields.items() if value is not None}
+        return json.dumps({"model": self.model, "messages": list(map(_inline, messages)), **given})
+
+    @contextmanager
+    def _send(self, path: str, body: str | None = None) -> Iterator[http.client.HTTPResponse]:
+        place = f"{self._host}:{self._port}"
+        try:
+            with closing(
+                http.client.HTTPConnection(self._host, self._port, _CONNECT_SECONDS)
+            ) as connection:
+                connection.request("POST" if body else "GET", path, body, self._headers)
+                if body:  # a long reply, or a full queue, can take any time
+                    connection.sock.settimeout(None)
+                response = connection.getresponse()
+                if response.status != 200:
+                    reason = _error_text(response.read())
+                    raise ServerError(f"{place} answered {response.status}: {reason}")
+                yield response
+        except ServerError:
+            raise
+        except (OSError, http.client.HTTPException) as error:
+            raise ServerError(
+                f"no reply from {place}: {error}; is `kimi-k3 serve` running there?"
+            ) from None
+        except (ValueError, LookupError, TypeError):
+            raise ServerError(f"{place} did not answer {path} as an OpenAI API does") from None
+
+
+def _error_text(body: bytes) -> str:
+    try:
+        return json.loads(body)["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        return body.decode(errors="replace")[:200]
+
+
+def _inline(message: Message) -> Message:
+    """With its images as data URLs."""
+
+    def part(source: dict[str, Any]) -> dict[str, Any]:
+        if (image := source.get("image")) is None:
+            return source
+        if not isinstance(image, bytes):
+            image.save(file := io.BytesIO(), "PNG")
+            image = file.getvalue()
+        url = f"data:image/png;base64,{base64.b64encode(image).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    if not isinstance(message["content"], list):
+        return message
+    return message | {"content": list(map(part, message["content"]))}
