@@ -98,15 +98,13 @@ class ModelConfig:
     def from_dict(cls, raw: dict[str, Any]) -> "ModelConfig":
         architecture = _architecture(raw)
         nested = "text_config" in raw
-        text = _Section(raw, "text_config." if nested else "")
-        for key, implemented in _SWITCHES.items():
-            if (value := text.get(key, implemented)) != implemented:
-                raise text.error(key, value, f"only {json.dumps(implemented)} is implemented")
+        text = Section(raw, "text_config." if nested else "")
+        text.require(_SWITCHES)
         if raw.get("tie_word_embeddings"):
             raise ConfigError("tie_word_embeddings is true; only false is implemented")
         config = cls(
             architecture=architecture,
-            quantization=_quantization(_Section(raw, "") if "quantization_config" in raw else text),
+            quantization=_quantization(Section(raw, "") if "quantization_config" in raw else text),
             tensor_prefix="language_model." if nested else "",
             vocab_size=text.count("vocab_size"),
             hidden_size=text.count("hidden_size"),
@@ -147,7 +145,7 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
-class _Section:
+class Section:
     """Typed access to the keys under `prefix`, with errors that give a key's whole path."""
 
     raw: dict[str, Any]
@@ -164,6 +162,12 @@ class _Section:
     def error(self, key: str, value: Any, rule: str) -> ConfigError:
         found = "missing" if value is None else json.dumps(value)
         return ConfigError(f"{self.prefix}{key} is {found}; {rule}")
+
+    def require(self, switches: dict[str, Any]) -> None:
+        """Each key must be absent, or have the one value that is implemented."""
+        for key, implemented in switches.items():
+            if (value := self.get(key, implemented)) != implemented:
+                raise self.error(key, value, f"only {json.dumps(implemented)} is implemented")
 
     def count(self, key: str, least: int = 1) -> int:
         value = self.get(key)
@@ -183,28 +187,28 @@ class _Section:
 def _architecture(raw: dict[str, Any]) -> str:
     names = raw.get("architectures")
     if not isinstance(names, list) or not names or names[0] not in ARCHITECTURES:
-        raise _Section(raw, "").error(
+        raise Section(raw, "").error(
             "architectures", names, f"it must start with {' or '.join(ARCHITECTURES)}"
         )
     return names[0]
 
 
-def _quantization(section: _Section) -> str:
+def _quantization(section: Section) -> str:
     if not section.get("quantization_config"):
         return "none"
     method, form = (section.get(f"quantization_config.{key}") for key in ("quant_method", "format"))
     if (method, form) != ("compressed-tensors", "mxfp4-pack-quantized"):
         return f"{method} ({form})" if form else f"{method} (no format)"
     group = "quantization_config.config_groups.group_0"
-    for key, implemented in (
-        (f"{group}.weights.group_size", 32),
-        (f"{group}.weights.num_bits", 4),
-        (f"{group}.weights.symmetric", True),
-        (f"{group}.input_activations", None),
-        ("quantization_config.kv_cache_scheme", None),
-    ):
-        if (value := section.get(key, implemented)) != implemented:
-            raise section.error(key, value, f"only {json.dumps(implemented)} is implemented")
+    section.require(
+        {
+            f"{group}.weights.group_size": 32,
+            f"{group}.weights.num_bits": 4,
+            f"{group}.weights.symmetric": True,
+            f"{group}.input_activations": None,
+            "quantization_config.kv_cache_scheme": None,
+        }
+    )
     return "mxfp4"
 
 
@@ -215,7 +219,7 @@ def _eos_ids(value: Any) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def _layer_kinds(text: _Section) -> tuple[bool, ...]:
+def _layer_kinds(text: Section) -> tuple[bool, ...]:
     """The config's lists count from 1. They may name layers past the end of a model cut short."""
     listed = []
     for key in ("linear_attn_config.kda_layers", "linear_attn_config.full_attn_layers"):

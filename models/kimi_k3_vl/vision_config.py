@@ -1,11 +1,9 @@
 """The tower's dimensions and the preprocessing settings of a checkpoint. Imports no torch."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from kimi_k3_vl.config import ConfigError, ModelConfig, _Section, read_json
+from kimi_k3_vl.config import ConfigError, ModelConfig, Section, read_json
 
 BOARD_SQUARE, BOARD_WHITE, BOARD_GREY = 8, 255, 180  # the background of transparent pixels
 
@@ -56,13 +54,13 @@ class VisionConfig:
         """None for a checkpoint that has only the text model."""
         if config.raw.get("vision_config") is None:
             return None
-        tower = _Section(config.raw, "vision_config.")
+        tower = Section(config.raw, "vision_config.")
         width, heads = tower.count("vt_hidden_size"), tower.count("vt_num_attention_heads")
-        _require(tower, _TOWER_SWITCHES | {"mm_hidden_size": width})
+        tower.require(_TOWER_SWITCHES | {"mm_hidden_size": width})
         if (qkv := tower.count("qkv_hidden_size")) % (4 * heads):
             raise tower.error("qkv_hidden_size", qkv, f"it must be a multiple of 4 x {heads} heads")
         return cls(
-            placeholder_id=_Section(config.raw, "").count("media_placeholder_token_id", least=0),
+            placeholder_id=Section(config.raw, "").count("media_placeholder_token_id", least=0),
             patch=tower.count("patch_size"),
             table_shape=(tower.count("init_pos_emb_height"), tower.count("init_pos_emb_width")),
             width=width,
@@ -77,15 +75,9 @@ class VisionConfig:
     def patch_limits(self, directory: str | Path) -> tuple[int, int]:
         """The most patches in an image before padding, and on one side."""
         path = Path(directory, "preprocessor_config.json")
-        pixels = _Section(read_json(path), "media_proc_cfg.")
+        pixels = Section(read_json(path), "media_proc_cfg.")
         try:
-            _require(pixels, _PIXEL_SWITCHES | {"patch_size": self.patch})
+            pixels.require(_PIXEL_SWITCHES | {"patch_size": self.patch})
             return pixels.count("in_patch_limit"), pixels.count("patch_limit_on_one_side")
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
-
-
-def _require(section: _Section, switches: dict[str, Any]) -> None:
-    for key, implemented in switches.items():
-        if (value := section.get(key, implemented)) != implemented:
-            raise section.error(key, value, f"only {json.dumps(implemented)} is implemented")
