@@ -97,6 +97,23 @@ def test_an_entry_that_runs_nothing_fails(run, line, cause):
     assert f"list.txt:2: {cause}" in result.text
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"{FILE}::test_skips", "list.txt:2: the entry only skips"),
+        (f"{FILE}::test_rout", "list.txt:2: the entry collects nothing"),
+        (f'{FILE} -k "test_skips or test_sizes"', None),
+    ],
+)
+def test_a_list_is_held_to_the_same_rules_on_several_workers(run, line, cause):
+    result = run(f"{FILE}::test_routing", line, options=["-n", "2"])
+    if cause:
+        assert result.ret != 0 and cause in result.text
+    else:
+        assert result.ret == 0
+        result.assert_outcomes(passed=3, skipped=1)
+
+
 def test_an_empty_list_fails(run):
     result = run("# nothing")
     assert result.ret != 0

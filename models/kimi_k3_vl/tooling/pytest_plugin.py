@@ -47,13 +47,11 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 
 class ListRun:
-    """Runs all entries in one process, and keeps track of which of them ran a test."""
+    """Runs all entries in one session, and keeps track of which of them ran a test."""
 
     def __init__(self, config: pytest.Config) -> None:
         if config.args_source == pytest.Config.ArgsSource.ARGS:
             raise ValueError("a test list chooses the tests: give no paths, and narrow it with -k")
-        if config.getoption("numprocesses", None):
-            raise ValueError("a test list runs in one process, to see what skipped: drop -n")
         self.root = config.rootpath
         self.facts = testdb.local_facts()
         lists = Path(os.path.relpath(Checkout(self.root).test_lists))
@@ -85,6 +83,13 @@ class ListRun:
             if not (self.root / entry.path).exists():
                 raise ValueError(entry.problem(collected.nothing_collected(entry, self.root)))
         return listed
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        # With -n only the workers would collect, but this process alone sees every outcome.
+        if session.config.pluginmanager.has_plugin("dsession"):
+            session.perform_collect()
+        return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(
@@ -140,6 +145,8 @@ class ListRun:
             self.skipped[report.nodeid] = report.longrepr[2].removeprefix("Skipped: ")
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if hasattr(session.config, "workerinput"):
+            return
         for entry, tests in self.tests.items():
             if (due := tests - self.excused) and due <= self.skipped.keys():
                 reasons = "; ".join(sorted({self.skipped[test] for test in due}))

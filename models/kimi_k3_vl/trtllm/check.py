@@ -1,7 +1,5 @@
 """Every name of TensorRT-LLM's that the adapter relies on, and a search for them."""
 
-# mypy: disable-error-code=import-not-found
-
 import importlib
 import inspect
 import re

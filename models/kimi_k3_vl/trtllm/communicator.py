@@ -1,7 +1,5 @@
 """The model's communicator, from the host's collectives."""
 
-# mypy: disable-error-code=import-not-found
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 A worker imports this module by name, so importing it must be all that registration takes.
 """
 
-# mypy: disable-error-code=import-not-found
-
 import os
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """The host's settings, as a deployment and as the criteria that only this host can fail."""
 
-# mypy: disable-error-code=import-not-found
-
 import dataclasses
 import enum
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A target, behind the interface that the host loads and calls."""
 
-# mypy: disable-error-code=import-not-found
-
 import copy
 import dataclasses
 import weakref
