@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.drafter_config import DrafterConfig
 
 TOKENS_PER_PAGE = 64
 
@@ -46,3 +47,4 @@ class Deployment:
     tokens_per_block: int = TOKENS_PER_PAGE
     block_reuse: bool = False
     speculation: str | None = None  # the `decoding_type`
+    drafter: DrafterConfig | None = None  # unset in a host that brings its own

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment, Mapping
+from kimi_k3_vl.drafter_config import DrafterConfig
 
 GPU_ARCHS = ("sm_90", "sm_100")
 MAX_GPU_RANKS = 32
@@ -61,6 +62,8 @@ def criteria(deployment: Deployment) -> Iterator[Criterion]:
     yield from _sharding(config, deployment.mapping)
     if on_gpu:
         yield from _kernels(config, deployment.mapping)
+    if deployment.drafter:
+        yield from _drafter(deployment.drafter, deployment.mapping.tp_size, on_gpu)
 
 
 def layout(deployment: Deployment, wanted: Mapping) -> Iterator[Criterion]:
@@ -141,6 +144,29 @@ def _kernels(config: ModelConfig, mapping: Mapping) -> Iterator[Criterion]:
         mapping.tp_size <= MAX_GPU_RANKS,
         f"set it to at most {MAX_GPU_RANKS}, the most that the GPU kernels exchange between",
     )
+
+
+def _drafter(drafter: DrafterConfig, ranks: int, on_gpu: bool) -> Iterator[Criterion]:
+    heads, kv_heads, remedy = drafter.heads, drafter.kv_heads, f"set tensor_parallel_size ({ranks})"
+    yield Criterion(
+        "the drafter's num_attention_heads",
+        heads,
+        heads % ranks == 0,
+        f"{remedy} to a divisor of it",
+    )
+    yield Criterion(
+        "the drafter's num_key_value_heads",
+        kv_heads,
+        kv_heads % ranks == 0 or ranks % kv_heads == 0,
+        f"{remedy} to a divisor or a multiple of it",
+    )
+    if on_gpu:
+        remedy = "the GPU kernels need {}; use another drafter, or the CPU"
+        dim, rank = drafter.head_dim, drafter.markov_rank
+        yield Criterion("the drafter's head_dim", dim, dim in (64, 128), remedy.format("64 or 128"))
+        yield Criterion(
+            "the drafter's markov_rank", rank, rank % 8 == 0, remedy.format("a multiple of 8")
+        )
 
 
 def _multiple(setting: str, value: int, step: int) -> Criterion:

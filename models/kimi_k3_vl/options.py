@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment, Mapping
+from kimi_k3_vl.drafter_config import DrafterConfig
 
 
 def _no_boolean(value: Any) -> Any:
@@ -26,6 +27,10 @@ def _lower(value: Any) -> Any:
 def _mode(value: Any) -> Any:
     """YAML reads a bare `off` as false."""
     return "off" if value is False else _lower(value)
+
+
+def _decoding_type(value: Any) -> Any:
+    return {"dspark": "DSpark", "dflash": "DFlash"}.get(_lower(str(value)), value)
 
 
 def _names(value: Any) -> Any:
@@ -62,9 +67,22 @@ class KvCacheConfig(_Section):
 
 
 class SpeculativeConfig(_Section):
-    decoding_type: str
-    speculative_model: str | None = None
+    decoding_type: Annotated[Literal["DSpark", "DFlash"], BeforeValidator(_decoding_type)]
+    speculative_model: Annotated[str, Field(min_length=1)]
     max_draft_len: Count | None = None
+    max_concurrency: Count | None = None  # steps with more requests have no drafts
+    # A request that stays below this stops drafting for a while.
+    acceptance_length_threshold: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.5
+
+    def drafter(self, target: ModelConfig, locate: Callable[[str], Path]) -> DrafterConfig:
+        drafter = DrafterConfig.load(locate(self.speculative_model), self.max_draft_len)
+        if drafter.kind != self.decoding_type:
+            raise ConfigError(
+                f"option speculative_config.decoding_type is {self.decoding_type}, but "
+                f"{self.speculative_model} is a {drafter.kind} drafter"
+            )
+        drafter.check_fits(target)
+        return drafter
 
 
 class Options(_Section):
@@ -136,7 +154,10 @@ class Options(_Section):
             attention_dp=self.enable_attention_dp,
         )
 
-    def deployment(self, config: ModelConfig, arch: str) -> Deployment:
+    def deployment(
+        self, config: ModelConfig, arch: str, locate: Callable[[str], Path] = Path
+    ) -> Deployment:
+        """Reads the drafter's config, in the folder that `locate` gives for its name."""
         cache, speculation = self.kv_cache_config, self.speculative_config
         dtype = "bfloat16" if self.dtype == "auto" else self.dtype
         state_dtype = cache.mamba_ssm_cache_dtype
@@ -150,6 +171,7 @@ class Options(_Section):
             tokens_per_block=cache.tokens_per_block,
             block_reuse=cache.enable_block_reuse,
             speculation=speculation.decoding_type if speculation else None,
+            drafter=speculation.drafter(config, locate) if speculation else None,
         )
 
 

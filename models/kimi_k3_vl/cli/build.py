@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 def _models(args: argparse.Namespace, arch: str) -> list[tuple[type, Deployment]]:
     config = ModelConfig.load(locate(args.model))
     if args.config:
-        deployment = Options.load(args.config, {}, []).deployment(config, arch)
+        deployment = Options.load(args.config, {}, []).deployment(config, arch, locate)
         limits.check(deployment)
         return [(routing.resolve(deployment, "auto"), deployment)]
     deployments = [

@@ -38,11 +38,14 @@ def run(args: argparse.Namespace) -> int:
         mode = routing.read_mode(options.modeling_v2)
         arch = machine.local_arch() if args.sm is None else machine.parse_arch(args.sm)
         config = ModelConfig.load(locate(args.model))
+        deployment = options.deployment(config, arch, locate)
     except ConfigError as error:
         print(f"no target matches: {error}", file=sys.stderr)
         return 1
-    decision = routing.route(options.deployment(config, arch))
+    decision = routing.route(deployment)
     print(f"architecture: {config.architecture}")
+    if deployment.drafter:
+        print(f"drafter: {deployment.drafter}")
     print(decision.explanation())
     if decision.target is None:
         return 1

@@ -8,6 +8,7 @@ from kimi_k3_vl.csrc.cache import cache_folder
 
 NAME = "demo"
 STORED = Path(__file__).with_name("model")
+DRAFTERS = {f"{NAME}-{kind}": STORED.with_name(kind) for kind in ("dspark", "dflash")}
 
 
 def is_demo(model: str | Path) -> bool:
@@ -17,6 +18,8 @@ def is_demo(model: str | Path) -> bool:
 
 def locate(model: str | Path) -> Path:
     """The folder that a model path names. `demo` is expanded into the cache on first use."""
+    if str(model) in DRAFTERS and not Path(model, "config.json").exists():
+        return DRAFTERS[str(model)]
     if not is_demo(model):
         return Path(model).expanduser()
     sources = [*sorted(STORED.iterdir()), Path(__file__).with_name("weights.py")]

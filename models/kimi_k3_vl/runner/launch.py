@@ -69,7 +69,7 @@ def make_setup(directory: Path, options: Options) -> Setup:
     arch = "cpu"
     if options.dtype != "float32" and torch.cuda.is_available():
         arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    deployment = options.deployment(ModelConfig.load(directory), arch)
+    deployment = options.deployment(ModelConfig.load(directory), arch, locate)
     model_class = routing.resolve(deployment, routing.read_mode(options.modeling_v2))
     _check_supported(options, deployment)
     return Setup(directory, options, deployment, model_class)
@@ -143,8 +143,6 @@ def _follow(world: "World") -> NoReturn:
 
 def _check_supported(options: Options, deployment: Deployment) -> None:
     limits.check(deployment)
-    if deployment.speculation:
-        raise ConfigError("option speculative_config is not supported")
     if (options.max_seq_len or 0) > (most := deployment.config.max_positions):
         raise ConfigError(
             f"option max_seq_len is {options.max_seq_len}: the checkpoint's "
