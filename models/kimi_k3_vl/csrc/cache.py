@@ -9,6 +9,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -80,10 +81,15 @@ def _cuda_source(name: str) -> Path | None:
     return path if path.exists() else None
 
 
+def _with_headers(source: Path) -> set[Path]:
+    included = re.findall(r'^#include "(.+)"', source.read_text(), re.MULTILINE)
+    return {source}.union(*(_with_headers(source.with_name(name)) for name in included))
+
+
 @functools.cache
 def _source_digest(name: str) -> bytes:
     if cuda := _cuda_source(name):
-        files = [cuda, *sorted(SOURCES.glob("*.cuh"))]
+        files = sorted(_with_headers(cuda))
     else:
         files = [SOURCES / f"{name}.py", *sorted(SOURCES.glob("dsl_*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
