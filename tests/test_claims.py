@@ -11,11 +11,15 @@ import pytest
 from kimi_k3_vl import LLM, SamplingParams, routing
 from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.layers.taps import Taps
 from kimi_k3_vl.ops.op import Cell, Op, all_ops, interposed
+from kimi_k3_vl.runner.inputs import Inputs
+from kimi_k3_vl.runner.plan import Plan, Row
 from kimi_k3_vl.tooling import drift, new_target, testdb
 from kimi_k3_vl.tooling.checkout import Checkout
 from tests.gates.gate import layout_options
 from tests.gates.padding import checkpoint_for
+from tests.targets.support import CPU
 
 CHECKOUT = Checkout(Path(__file__).parents[1])
 PACKAGE = "kimi_k3_vl"
@@ -30,7 +34,15 @@ BRANCHES = {
     "tooling": ("routing", {"cli"}),
     "trtllm": ("routing", {"cli"}),
 }
-STEP_KIND = {"num_contexts", "num_ctx_tokens", "cached_lens", "contexts", "classify", "StepKind"}
+STEP_KIND = {
+    "num_contexts",
+    "num_ctx_tokens",
+    "cached_lens",
+    "contexts",
+    "verifies",
+    "classify",
+    "StepKind",
+}
 
 each_target = pytest.mark.parametrize("target", routing.TARGETS)
 each_op = pytest.mark.parametrize("op", all_ops(), ids=lambda op: op.name)
@@ -203,6 +215,11 @@ def test_a_target_declares_the_ops_that_it_calls(target, tmp_path):
     with LLM(folder, max_seq_len=64, **options) as llm, interposed(record):
         llm.generate([[1]], params)  # a small step, then a decode step
         llm.generate([[1]] * 9, params)  # a generic step, then a wide one
+        worker = llm.engine.worker
+        batch = Inputs(worker.limits, 1, CPU).load(Plan([], [Row([1, 2], 0, 0, [0])]))
+        worker.ranks.run(
+            lambda c: worker.models[c.rank].score(batch, worker.caches[c.rank], Taps((), True))
+        )
     assert called == declared
 
 

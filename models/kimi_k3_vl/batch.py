@@ -16,7 +16,8 @@ class ImageRows:
 
 @dataclass(frozen=True)
 class Batch:
-    """Context (prefill) requests first, then generation requests of one token each.
+    """Context (prefill) requests first, then generation requests, which all have as many tokens:
+    one, or a token and the drafts that follow it.
 
     Host fields may steer Python. A graph replays with new values in the device fields, so
     generation requests are described by those alone.
@@ -42,6 +43,11 @@ class Batch:
     def num_ctx_tokens(self) -> int:
         return sum(self.seq_lens[: self.num_contexts])
 
+    @property
+    def verifies(self) -> bool:
+        """Whether generation requests have drafts."""
+        return self.num_contexts < len(self.seq_lens) and self.seq_lens[-1] > 1
+
     def contexts(self) -> Iterator[tuple[int, slice, int]]:
         """Each context request's index, its rows, and how many of its tokens are cached."""
         start = 0
@@ -56,6 +62,8 @@ class KdaCache:
 
     conv: Tensor  # [slots, 3 * heads * head_dim, taps - 1]: raw q, k, v inputs, oldest first
     state: Tensor  # float32 [slots, heads, value, key]
+    # In a step that verifies drafts, where the model leaves what `kda_commit` replays.
+    record: Tensor | None = None  # float32 [generation tokens, 6, heads * head_dim]
 
 
 @dataclass(frozen=True)

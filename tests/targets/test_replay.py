@@ -8,7 +8,7 @@ import torch
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
-from kimi_k3_vl.bench.step import RankBench
+from kimi_k3_vl.bench.step import RankBench, Shape
 from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.ops import experts, gemv, launch
 
@@ -26,7 +26,7 @@ def bench():
 
 def replayed(bench, requests):
     """The logits of successive replays, each of which moves the recurrent state on."""
-    batch, caches = bench.inputs(requests, 200)
+    batch, caches = bench.inputs(Shape(requests, context=200))
     bench.model.forward(batch, caches)
     graph, history = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
@@ -58,8 +58,8 @@ def test_replays_give_the_same_bits_without_the_l2_prefetch(bench, monkeypatch):
 
 
 def test_the_benchmarks_check_passes_and_catches_a_wrong_kernel(bench, monkeypatch):
-    assert bench.check(*bench.inputs(1, 200)) == CONFIG.top_k
+    assert bench.check(Shape(1, context=200)) == CONFIG.top_k
     right = gemv.Gemv.launch
     monkeypatch.setattr(gemv.Gemv, "launch", lambda *a, **k: right(*a, **k) * 1.03)
     with pytest.raises(AssertionError, match="gemv differs"):
-        bench.check(*bench.inputs(1, 200))
+        bench.check(Shape(1, context=200))

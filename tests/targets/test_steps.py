@@ -52,6 +52,21 @@ def test_each_shape_of_step_has_its_path(target, contexts, generations, kind):
         assert modeling(target).classify(with_image).value == "generic"
 
 
+@pytest.mark.parametrize("target", routing.TARGETS)
+@pytest.mark.parametrize(
+    ("seq_lens", "kind"),
+    [
+        ((8,), "verify"),
+        ((2,) * 4, "verify"),
+        ((9,), "wide verify"),
+        ((8,) * 8, "wide verify"),
+        ((8,) * 9, "generic"),
+    ],
+)
+def test_each_shape_of_drafts_has_its_path(target, seq_lens, kind):
+    assert modeling(target).classify(Batch(None, seq_lens, (), None, None, None)).value == kind
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_path_calls_its_own_ops(target):
     marks = {"embed_norm", "gemv", "push", "kda_decode"}

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,19 +13,45 @@ from torch import Tensor
 from kimi_k3_vl import routing
 from kimi_k3_vl.batch import Batch, Caches, KdaCache
 from kimi_k3_vl.bench import timing
+from kimi_k3_vl.bench.floor import Floor
 from kimi_k3_vl.checkpoint import SyntheticWeights
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.deployment import Deployment
-from kimi_k3_vl.layers.moe import LatentMoe
+from kimi_k3_vl.layers.taps import Taps
 from kimi_k3_vl.loopback import Loopback
 from kimi_k3_vl.ops.check import checked_call
+from kimi_k3_vl.ops.kda_verify import MAX_ROWS
 from kimi_k3_vl.ops.launch import arch_of, recording
-from kimi_k3_vl.ops.mxfp4 import Experts
 from kimi_k3_vl.ops.op import Op, interposed
-from kimi_k3_vl.ops.route import Routing
 from kimi_k3_vl.runner.caches import CacheLayout
 from kimi_k3_vl.runner.inputs import Inputs
 from kimi_k3_vl.runner.plan import Limits, Plan, Row, pages_for
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """Requests of 1 token decode, those of up to 16 verify drafts, and longer ones prefill."""
+
+    requests: int
+    tokens: int = 1
+    context: int = 1024  # of each request, with its new tokens
+
+    @classmethod
+    def parse(cls, text: str, context: int, config: ModelConfig) -> "Shape":
+        match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)(?:@(\d+))?", text.strip().lower())
+        if not match:
+            raise ConfigError(f"--steps: {text!r} is not a step such as 8x1, 1x8 or 1x1@131072")
+        requests, tokens = int(match[1]), int(match[2])
+        context = int(match[3] or (tokens if tokens > MAX_ROWS else context))
+        if not tokens <= context <= config.max_positions:
+            raise ConfigError(
+                f"a context of {context} is not between {tokens} and {config.max_positions}"
+            )
+        return cls(requests, tokens, context)
+
+    @property
+    def prefills(self) -> bool:
+        return self.tokens > MAX_ROWS
 
 
 class RankBench:
@@ -39,43 +66,47 @@ class RankBench:
         self.resident_bytes = torch.cuda.memory_allocated() - before
         torch.cuda.empty_cache()
 
-    def measure(self, steps: list[tuple[int, int]]) -> list[dict[str, Any]]:
-        """A row for each (requests, context) of a decode step. A context counts the new token."""
-        rows = [self._time(*step) for step in steps]
+    def measure(self, shapes: list[Shape]) -> list[dict[str, Any]]:
+        floor = Floor(self.model, self.layout)
+        rows = [self._row(shape, floor) for shape in shapes]
         # Profiling slows every later launch of a graph, so it comes after all the timing.
-        return [row | self._profile(*step) for row, step in zip(rows, steps, strict=True)]
+        return [row | self.profile(shape) for row, shape in zip(rows, shapes, strict=True)]
 
-    def _profile(self, requests: int, context: int) -> dict[str, Any]:
-        step = functools.partial(self.model.forward, *self.inputs(requests, context))
+    def time(self, shape: Shape, repeats: int = 20) -> float:
+        return timing.median_ms(timing.captured(self.step(shape)), repeats)
+
+    def profile(self, shape: Shape) -> dict[str, Any]:
+        step = self.step(shape)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
         with recording() as launched:
             step()
+        peak = torch.cuda.max_memory_allocated() - before
         kernels = timing.breakdown(timing.captured(step), launched)
         return {
+            "activations_gb": round(peak / 1e9, 3),
             "launches": sum(count for count, _ in kernels.values()),
             "kernels": {k: {"launches": n, "ms": round(t, 3)} for k, (n, t) in kernels.items()},
         }
 
-    def _time(self, requests: int, context: int) -> dict[str, Any]:
-        batch, caches = self.inputs(requests, context)
-        experts = self.check(batch, caches)
-        ms = timing.median_ms(timing.captured(lambda: self.model.forward(batch, caches)))
-        return {
-            "gpu": torch.cuda.get_device_name(),
-            "target": self.model.name,
-            "exchanges": "peer memory" if self.model.comm.peer_memory else "collectives",
-            "step": f"{requests}x1",
-            "context": context,
-            "ms": round(ms, 3),
-            "floor_ms": round(self._bytes(requests, context, experts) / self._bytes_per_ms, 3),
-            "read_tb_per_s": round(self._bytes_per_ms / 1e9, 2),
-            "experts_per_layer": round(experts, 1),
-            "resident_gb": round(self.resident_bytes / 1e9, 1),
-        }
+    def step(self, shape: Shape) -> Callable[[], Tensor]:
+        """Gives the logits. A verify step keeps all its rows, which is the most that it replays."""
+        batch, caches = self.inputs(shape)
+        if not batch.verifies:
+            return functools.partial(self.model.forward, batch, caches)
+        kept = torch.full_like(batch.kv_lens, shape.tokens)
 
-    def inputs(self, requests: int, context: int) -> tuple[Batch, Caches]:
+        def verify() -> Tensor:
+            scores = self.model.score(batch, caches, Taps((), mixture=True))
+            self.model.commit(scores, batch, caches, kept)
+            return scores.logits
+
+        return verify
+
+    def inputs(self, shape: Shape) -> tuple[Batch, Caches]:
         torch.manual_seed(0)
-        each = pages_for(context)
-        limits = Limits(requests, requests * each, context, requests)
+        requests, each = shape.requests, pages_for(shape.context)
+        limits = Limits(requests, requests * each, shape.context, requests * shape.tokens)
         caches = self.layout.allocate(limits, self.device)
         for cache in caches:
             if isinstance(cache, KdaCache):
@@ -83,52 +114,44 @@ class RankBench:
                 cache.state.normal_(std=0.1)
             elif cache.page_offset == 0:  # The layers share one pool.
                 cache.pages.normal_()
-        tokens = torch.randint(self.deployment.config.vocab_size, (requests,)).tolist()
+        tokens = torch.randint(self.deployment.config.vocab_size, (requests, shape.tokens)).tolist()
+        cached = shape.context - shape.tokens
         rows = [
-            Row([token], context - 1, 1 + i, list(range(1 + i * each, 1 + (i + 1) * each)))
-            for i, token in enumerate(tokens)
+            Row(ids, cached, 1 + i, list(range(1 + i * each, 1 + (i + 1) * each)))
+            for i, ids in enumerate(tokens)
         ]
-        return Inputs(limits, self.layout.page_stride, self.device).load(Plan([], rows)), caches
+        plan = Plan(rows, []) if shape.prefills else Plan([], rows)
+        return Inputs(limits, self.layout.page_stride, self.device).load(plan), caches
 
-    def check(self, batch: Batch, caches: Caches) -> float:
+    def check(self, shape: Shape) -> float:
         """Holds every op of the step to its reference. Returns the experts read in a layer."""
         experts = []
 
         def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = checked_call(op, args, kwargs)
-            if isinstance(result, Routing):
+            if op.name == "route":
                 experts.append(sum(e in result.local for e in result.ids.unique().tolist()))
             return result
 
+        step = self.step(shape)
         with interposed(call):
-            logits = self.model.forward(batch, caches)
+            logits = step()
         if not logits.isfinite().all():
             raise AssertionError("the step's logits are not finite")
         return statistics.mean(experts or [0])
 
-    def _bytes(self, requests: int, context: int, experts: float) -> float:
-        """The least that a step moves: its weights, its cache, and its states in and out."""
-        moes = [m for layer in self.model.layers if isinstance(m := layer.feed_forward, LatentMoe)]
-        sliced = sum(moe.experts.gate_up[0].nbytes + moe.experts.down[0].nbytes for moe in moes)
-        dense = sum(
-            tensor.nbytes for tensor in _dense_weights([self.model.head, *self.model.layers])
-        )
-        each = 2 * self.layout.slot_bytes + pages_for(context) * self.layout.page_bytes
-        return dense + experts * sliced + requests * each
-
-    @functools.cached_property
-    def _bytes_per_ms(self) -> float:
-        data = torch.randn(1 << 30, device=self.device)
-        return data.nbytes / timing.median_ms(timing.captured(data.sum))
-
-
-def _dense_weights(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _dense_weights(item)
-    elif not isinstance(value, Experts) and (
-        dataclasses.is_dataclass(value) or hasattr(value, "in_proj")
-    ):
-        yield from _dense_weights(list(vars(value).values()))
+    def _row(self, shape: Shape, floor: Floor) -> dict[str, Any]:
+        experts = self.check(shape)
+        return {
+            "gpu": torch.cuda.get_device_name(),
+            "target": self.model.name,
+            "exchanges": "peer memory" if self.model.comm.peer_memory else "collectives",
+            "step": f"{shape.requests}x{shape.tokens}",
+            "context": shape.context,
+            "ms": round(self.time(shape, 3 if shape.prefills else 20), 3),
+            "floor_ms": round(floor.ms(shape.requests, shape.tokens, shape.context, experts), 3),
+            "read_tb_per_s": round(floor.bytes_per_ms / 1e9, 2),
+            "matmul_tflop_per_s": round(floor.flops_per_ms / 1e9),
+            "experts_per_layer": round(experts, 1),
+            "resident_gb": round(self.resident_bytes / 1e9, 1),
+        }

@@ -1,10 +1,9 @@
-"""`kimi-k3 bench`: the time of one rank's decode step, and what a server's clients see."""
+"""`kimi-k3 bench`: the time of one rank's step, and what a server's clients see."""
 
 import argparse
 import asyncio
 import json
 import os
-import re
 from pathlib import Path
 
 from kimi_k3_vl import routing
@@ -19,10 +18,10 @@ _COLUMNS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(dest="benchmark", required=True)
-    step = benchmarks.add_parser("step", help="one rank's decode step, in loopback")
+    step = benchmarks.add_parser("step", help="one rank's step, in loopback")
     step.add_argument("--target", required=True, choices=routing.TARGETS)
     step.add_argument(
-        "--steps", default="1x1,8x1", help="Rx1 is R requests; Rx1@N has its own context of N"
+        "--steps", default="1x1,8x1", help="RxT is R requests of T tokens; RxT@N has a context of N"
     )
     step.add_argument("--context", type=int, default=1024, help="tokens of each request")
     step.add_argument("--model", default=REAL_SIZE, metavar="DIR", help="another config's folder")
@@ -66,10 +65,10 @@ def _run_serve(args: argparse.Namespace) -> int:
 def _run_step(args: argparse.Namespace) -> int:
     import torch  # late, since the client of `bench serve` does not need it
 
-    from kimi_k3_vl.bench.step import RankBench
+    from kimi_k3_vl.bench.step import RankBench, Shape
 
     config = ModelConfig.load(locate(args.model))
-    steps = [_step(text, args.context, config) for text in args.steps.split(",")]
+    steps = [Shape.parse(text, args.context, config) for text in args.steps.split(",")]
     if not torch.cuda.is_available():
         raise ConfigError("the benchmark needs a CUDA GPU; a real-size rank needs 110 GB of it")
     with torch.inference_mode():
@@ -86,13 +85,3 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
-
-
-def _step(text: str, context: int, config: ModelConfig) -> tuple[int, int]:
-    match = re.fullmatch(r"([1-9]\d*)x1(?:@(\d+))?", text.strip().lower())
-    if not match:
-        raise ConfigError(f"--steps: {text!r} is not a decode step such as 8x1 or 1x1@131072")
-    context = int(match[2] or context)
-    if not 1 <= context <= config.max_positions:
-        raise ConfigError(f"a context of {context} is not between 1 and {config.max_positions}")
-    return int(match[1]), context

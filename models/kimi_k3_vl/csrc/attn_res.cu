@@ -6,11 +6,12 @@
 
 struct Arguments {
   Inbox inbox;
-  View<bf16, 2> prefix, updated, out;
+  View<bf16, 2> prefix, updated, out, tap;
   View<bf16, 3> snapshots;
   View<float, 1> query;
   View<bf16, 1> norm;
   float eps;
+  bool tap_blend;  // or else the running sum
 };
 
 // A softmax-weighted sum that is not yet divided by its weight.
@@ -29,7 +30,8 @@ struct Blend {
 };
 
 template <int kThreads, int kSnapshotsAtOnce, int kPartsAtOnce>
-__global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2) attn_res_kernel(const Arguments a) {
+__global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
+    attn_res_kernel(const Arguments a) {
   const int hidden = a.query.size[0], column = RowTeam::first_column(), count = a.snapshots.size[0];
   const bool active = column < hidden;
   const Eight query = active ? Eight::load(a.query.at(column)) : Eight{};
@@ -75,32 +77,36 @@ __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2) attn_res_ker
     team.sum(sums);
     const float4 s = sums[0];
     const float2 factors = frozen.admit(score(s.x, s.y));
-    const float old = __fdividef(factors.x, frozen.weight), own = __fdividef(factors.y, frozen.weight);
+    const float old = __fdividef(factors.x, frozen.weight),
+                own = __fdividef(factors.y, frozen.weight);
     blend.scale(old);
     blend.add(total, own);
     const float squares = fmaxf(0, old * old * s.z + 2 * old * own * s.w + own * own * s.x);
-    uint4 out = blend.packed();
-    if (a.norm.data) out = Eight(out).normed(squares, hidden, a.eps, norm);
+    const uint4 mixture = blend.packed();
+    const uint4 out = a.norm.data ? Eight(mixture).normed(squares, hidden, a.eps, norm) : mixture;
 
     if (active) a.inbox.empty(token, column / 8);
     await_predecessor();
     if (active) store16(a.out.at(token, column), out);
     if (active && a.updated.data) store16(a.updated.at(token, column), updated);
+    if (active && a.tap.data) store16(a.tap.at(token, column), a.tap_blend ? mixture : updated);
   }
 }
 
 void attn_res(TensorView parts, int patience_ms, MaybeTensor prefix, TensorView snapshots,
               TensorView query, MaybeTensor norm, double eps, MaybeTensor updated, TensorView out,
-              int persistent_blocks, bool pdl) {
+              MaybeTensor tap, bool tap_blend, int persistent_blocks, bool pdl) {
   const int tokens = out.size(0), hidden = query.size(0);
   const Arguments a{Inbox::of<bf16>(parts, patience_ms, tokens, hidden),
                     view<bf16>(prefix, "prefix", {tokens, hidden}),
                     view<bf16>(updated, "updated", {tokens, hidden}),
                     view<bf16>(out, "out", {tokens, hidden}),
+                    view<bf16>(tap, "tap", {tokens, hidden}),
                     view<bf16>(snapshots, "snapshots", {-1, tokens, hidden}),
                     view<float>(query, "query", {hidden}),
                     view<bf16>(norm, "norm", {hidden}),
-                    float(eps)};
+                    float(eps),
+                    tap_blend};
   if (persistent_blocks) {
     const Grid grid = RowTeam::grid(hidden, std::min(tokens, persistent_blocks), 1);
     launch(attn_res_kernel<1024, 2, 1>, grid, out.device(), pdl, a);

@@ -18,9 +18,10 @@ struct Doorbell {
   }
 
   __device__ void expect(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   __device__ void wait(int phase) {
@@ -41,23 +42,26 @@ struct Doorbell {
 
   __device__ void send(int block, float4* place, float4 v) {
     asm volatile(
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-        ::"r"(in_block(place, block)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w),
-        "r"(in_block(this, block))
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+        "[%5];" ::"r"(in_block(place, block)),
+        "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(in_block(this, block))
         : "memory");
   }
 
   __device__ void copy_in(void* place, const void* source, int bytes) {
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-        ::"r"(shared_address(place)), "l"(source), "r"(bytes), "r"(shared_address(this))
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(place)),
+        "l"(source), "r"(bytes), "r"(shared_address(this))
         : "memory");
   }
 
  private:
   __device__ static uint32_t in_block(const void* place, int block) {
     uint32_t address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(place)), "r"(block));
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(place)), "r"(block));
     return address;
   }
 };

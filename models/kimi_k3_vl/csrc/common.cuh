@@ -6,8 +6,8 @@
 //
 // Before awaiting, a kernel writes no tensor from torch's allocator, whose memory may be what the
 // predecessor still reads. It may read weights, the batch's metadata and earlier steps' caches.
-// A kernel that pushes releases only after awaiting, so the consumer of an exchange may also read
-// whatever was written before that push.
+// The residual update also reads its own earlier results: between two updates, some launch releases
+// only after awaiting.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -59,8 +59,8 @@ View<T, kAxes> view(TensorView tensor, const char* name, const int (&shape)[kAxe
   REQUIRE(tensor.device().device_type == kDLCUDA) << name << " must be on a GPU";
   REQUIRE(tensor.dtype() == dtype_of<T>()) << name << " must be " << dtype_of<T>();
   REQUIRE(tensor.ndim() == kAxes) << name << " must have " << kAxes << " axes";
-  View<T, kAxes> result{reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) +
-                                             tensor.byte_offset())};
+  View<T, kAxes> result{
+      reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset())};
   REQUIRE(reinterpret_cast<uintptr_t>(result.data) % alignment == 0) << name << " is misaligned";
   for (int axis = 0; axis < kAxes; ++axis) {
     const int64_t size = tensor.size(axis), stride = tensor.stride(axis);
@@ -201,7 +201,8 @@ struct Situ {
   __device__ uint4 operator()(const Eight& gate, const Eight& up) const {
     Eight result;
     for (int i = 0; i < 8; ++i) {
-      result.x[i] = limited(gate.x[i], gate_limit) * sigmoid(gate.x[i]) * limited(up.x[i], up_limit);
+      result.x[i] =
+          limited(gate.x[i], gate_limit) * sigmoid(gate.x[i]) * limited(up.x[i], up_limit);
     }
     return result.packed();
   }

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const Arguments a) {
 void gather(TensorView parts, int patience_ms, TensorView out, bool pdl) {
   REQUIRE(parts.dtype() == out.dtype()) << "the inbox and the result differ in dtype";
   const Inbox inbox{vectors_of(parts, "inbox", {-1, -1, -1}), patience_ms};
-  const Arguments a{inbox, vectors_of(out, "out", {inbox.tokens(), inbox.ranks() * int(parts.size(2))})};
+  const Arguments a{inbox,
+                    vectors_of(out, "out", {inbox.tokens(), inbox.ranks() * int(parts.size(2))})};
   const dim3 blocks(inbox.tokens(), ceil_div(a.out.size[1], kThreads));
   launch(gather_kernel, {blocks, kThreads}, out.device(), pdl, a);
 }

@@ -2,20 +2,13 @@
 // state in registers, loaded before the projection is ready, and prepares 32 channels of q, k and
 // the decay for all four.
 #include "cluster.cuh"
+#include "kda_step.cuh"
 
-constexpr int kDim = 128, kTaps = 4, kCluster = 4, kThreads = 128, kRows = kDim / kCluster;
+constexpr int kCluster = 4, kThreads = 128, kRows = kDim / kCluster;
 
-struct Arguments {
-  View<bf16, 2> projected, f_b, out;
-  View<float, 2> conv;
-  View<float, 1> decay_rate, dt_bias, norm;
-  View<bf16, 3> windows;
-  View<float, 4> state;
-  View<int, 1> slots;
-  float decay_bound, eps;
+struct Arguments : KdaStep {
+  using KdaStep::KdaStep;
 };
-
-__device__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments a) {
   __shared__ Doorbell bells[2];
@@ -91,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       float4& s = state[j][i];
-      s = {s.x * decay.x, s.y * decay.y, s.z * decay.z, s.w * decay.w};
+      s = decayed(s, decay);
       sk[j] += dot(s, k[i]), sq[j] += dot(s, q);
     }
   }
@@ -107,11 +100,8 @@ __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float4 s = state[i / 4][i % 4], along = k[i % 4];
-    const float step = u[i / 4];
     float* place = a.state.at(slot, head, base + row + i / 4 * 16, 4 * key + i % 4 * 32);
-    *reinterpret_cast<float4*>(place) = {s.x + step * along.x, s.y + step * along.y,
-                                         s.z + step * along.z, s.w + step * along.w};
+    *reinterpret_cast<float4*>(place) = moved(state[i / 4][i % 4], u[i / 4], k[i % 4]);
   }
 
   if (warp < 3) return;
@@ -124,20 +114,10 @@ __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments
 void kda_decode(TensorView projected, TensorView conv, TensorView f_b, TensorView decay_rate,
                 TensorView dt_bias, TensorView norm, double decay_bound, double eps,
                 TensorView windows, TensorView state, TensorView slots, TensorView out, bool pdl) {
-  const int requests = out.size(0), heads = decay_rate.size(0), width = heads * kDim;
-  const Arguments a{view<bf16>(projected, "projected", {requests, -1}),
-                    view<bf16>(f_b, "f_b", {width, kDim}),
-                    view<bf16>(out, "out", {requests, width}),
-                    view<float>(conv, "conv", {3 * width, kTaps}),
-                    view<float>(decay_rate, "decay_rate", {heads}, 4),
-                    view<float>(dt_bias, "dt_bias", {width}),
-                    view<float>(norm, "norm", {kDim}),
-                    view<bf16>(windows, "the conv pool", {-1, 3 * width, kTaps - 1}, 2),
-                    view<float>(state, "the state pool", {-1, heads, kDim, kDim}),
-                    view<int>(slots, "slots", {requests}, 4),
-                    float(decay_bound),
-                    float(eps)};
-  REQUIRE(a.projected.size[1] >= 4 * width + kDim + heads) << "projected is too narrow";
+  const Arguments a(projected, conv, f_b, decay_rate, dt_bias, norm, decay_bound, eps, windows,
+                    state, slots, out);
+  const int requests = out.size(0), heads = decay_rate.size(0);
+  REQUIRE(slots.size(0) == requests) << "every request must have one row";
   const Grid grid{dim3(kCluster, heads, requests), kThreads, kCluster};
   launch(kda_decode_kernel, grid, out.device(), pdl, a);
 }

@@ -146,6 +146,7 @@ struct Inbox {
   }
 
   __device__ bool pending(uint4 v) const {
-    return (patience_ms != 0) & ((v.x == kEmpty) | (v.y == kEmpty) | (v.z == kEmpty) | (v.w == kEmpty));
+    return (patience_ms != 0) &
+           ((v.x == kEmpty) | (v.y == kEmpty) | (v.z == kEmpty) | (v.w == kEmpty));
   }
 };

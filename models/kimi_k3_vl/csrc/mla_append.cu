@@ -17,20 +17,22 @@ __global__ void __launch_bounds__(1024) mla_append_kernel(const Arguments a) {
   const bool cached = blockIdx.z;
   const int normed = cached ? kLatent : q_rank, vector = (column + cached * q_rank) / 8;
   const bool active = column < (cached ? kCacheRow : q_rank);
-  const uint4 weight = column < normed ? load16((cached ? a.kv_norm.data : a.q_norm.data) + column) : uint4{};
+  const uint4 weight =
+      column < normed ? load16((cached ? a.kv_norm.data : a.q_norm.data) + column) : uint4{};
   a.inbox.open();
-  bf16* out = cached ? a.paging.row(request, *a.paging.lengths.at(request) - 1) : a.q_a.at(request);
+  bf16* out = cached ? a.paging.row(request, a.paging.lengths.of(request) - 1) : a.q_a.at(request);
   const int each = a.inbox.vectors();
   const uint4 raw = active ? a.inbox.take(request, vector / each, vector % each) : uint4{};
   const Eight x = raw;
   const float squares = team.sum(column < normed ? x.dot(x) : 0);
   await_predecessor();
-  if (active) store16(out + column, column < normed ? x.normed(squares, normed, a.eps, weight) : raw);
+  if (active)
+    store16(out + column, column < normed ? x.normed(squares, normed, a.eps, weight) : raw);
 }
 
-void mla_append(TensorView parts, int patience_ms, TensorView q_norm, TensorView kv_norm, double eps,
-                TensorView pages, int page_offset, TensorView page_table, TensorView kv_lens,
-                TensorView q_a, bool pdl) {
+void mla_append(TensorView parts, int patience_ms, TensorView q_norm, TensorView kv_norm,
+                double eps, TensorView pages, int page_offset, TensorView page_table,
+                TensorView kv_lens, TensorView q_a, bool pdl) {
   const int requests = q_a.size(0), q_rank = q_norm.size(0);
   const Arguments a{Inbox::of<bf16>(parts, patience_ms, requests),
                     Paging(pages, page_offset, page_table, kv_lens, requests),
@@ -38,7 +40,8 @@ void mla_append(TensorView parts, int patience_ms, TensorView q_norm, TensorView
                     view<bf16>(kv_norm, "kv_norm", {kLatent}),
                     view<bf16>(q_a, "q_a", {requests, q_rank}),
                     float(eps)};
-  REQUIRE(8 * a.inbox.ranks() * a.inbox.vectors() >= q_rank + kCacheRow) << "the inbox is too narrow";
+  REQUIRE(8 * a.inbox.ranks() * a.inbox.vectors() >= q_rank + kCacheRow)
+      << "the inbox is too narrow";
   Grid grid = RowTeam::grid(std::max(q_rank, kCacheRow), requests, 1);
   REQUIRE(q_rank % 8 == 0 && grid.cluster == 1) << "a q_a of " << q_rank << " is not supported";
   grid.blocks = dim3(1, requests, 2);

@@ -1,7 +1,7 @@
 // Flash decoding over a run of pages, for up to 8 heads. Heads are the 8 columns of each mma, and
 // the cache is its other operand both times: a warp scores 16 of a page's tokens, then sums 128 of
 // its latent columns. `mla_output` merges the runs.
-#include "cluster.cuh"
+#include "mma.cuh"
 #include "paging.cuh"
 
 constexpr int kThreads = 128, kHeads = 8, kStages = 2;
@@ -23,26 +23,6 @@ struct Shared {
   Doorbell bells[kStages];
 };
 
-template <bool kTransposed = false>
-__device__ uint4 load_matrices(const bf16* row) {
-  uint4 v;
-  if (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
-  }
-  return v;
-}
-
-__device__ void mma(float4& c, uint4 a, uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-}
-
 // A value that lane row g holds for head g -> those of the two heads in this lane's mma columns.
 __device__ float2 for_columns(float x) {
   const int lane = threadIdx.x % 4 * 8;
@@ -53,9 +33,11 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
   extern __shared__ uint4 storage[];
   Shared& shared = *reinterpret_cast<Shared*>(storage);
   release_successor();
-  const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, g = lane / 4, t = lane % 4;
+  const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, g = lane / 4,
+            t = lane % 4;
   const int split = blockIdx.x, request = blockIdx.y, first_head = blockIdx.z * kHeads;
-  const int heads = min(kHeads, a.absorbed.size[1] - first_head), length = *a.paging.lengths.at(request);
+  const int heads = min(kHeads, a.absorbed.size[1] - first_head),
+            length = a.paging.lengths.of(request);
   const Splitting splitting(length, gridDim.x);
   const int first_page = split * splitting.pages_each;
   const int pages = min(splitting.pages_each, splitting.pages - first_page);
@@ -80,7 +62,9 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
       store16(&shared.pages[page % kStages][row / kRun][row % kRun * kCacheRow + 8 * thread], {});
     }
   };
-  auto holds_newest = [&](int page) { return rows_left(page) <= (run + 1) * kRun; };
+  auto holds_newest = [&](int page) {
+    return rows_left(page) - a.paging.lengths.rows_each < (run + 1) * kRun;
+  };
   const bf16* sources[kStages] = {source_of(0), source_of(1)};
 #pragma unroll
   for (int page = 0; page < kStages; ++page) {
@@ -95,7 +79,7 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
   }
   await_predecessor();
 #pragma unroll
-  for (int page = 0; page < kStages; ++page) {  // This step wrote the newest row.
+  for (int page = 0; page < kStages; ++page) {  // This step wrote the newest rows.
     if (sources[page] && holds_newest(page)) copy(page, sources[page]);
   }
 
@@ -115,7 +99,8 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
   }
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kCacheRow / 32; ++i) query[i] = load_matrices(&shared.query[lane % 8][32 * i + lane / 8 * 8]);
+  for (int i = 0; i < kCacheRow / 32; ++i)
+    query[i] = load_matrices(&shared.query[lane % 8][32 * i + lane / 8 * 8]);
 
   float4 sums[8] = {};
   float best = -INFINITY, weight = 0;
@@ -127,7 +112,8 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
     float4 chains[4] = {};
 #pragma unroll
     for (int i = 0; i < kCacheRow / 32; ++i) {
-      const bf16* row = &rows[lane % 8][(2 * warp + lane / 8 % 2) * kCacheRow + 32 * i + lane / 16 * 8];
+      const bf16* row =
+          &rows[lane % 8][(2 * warp + lane / 8 % 2) * kCacheRow + 32 * i + lane / 16 * 8];
       mma(chains[i % 2 * 2], load_matrices(row), query[i].x, query[i].y);
       mma(chains[i % 2 * 2 + 1], load_matrices(row + 16), query[i].z, query[i].w);
     }
@@ -136,7 +122,8 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
       float score = 0;
       for (const float4& c : chains) score += i == 0 ? c.x : i == 1 ? c.y : i == 2 ? c.z : c.w;
       const bool exists = kRun * g + 2 * warp + i / 2 < rows_left(page);
-      shared.scores[2 * t + i % 2][16 * warp + g + i / 2 * 8] = exists ? score * a.scale : -INFINITY;
+      shared.scores[2 * t + i % 2][16 * warp + g + i / 2 * 8] =
+          exists ? score * a.scale : -INFINITY;
     }
     __syncthreads();
 
@@ -164,7 +151,8 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const int step = i / 8, tile = i % 8;
-      const bf16* row = &rows[lane % 8][(2 * step + lane / 16) * kCacheRow + 128 * warp + 16 * tile + lane / 8 % 2 * 8];
+      const bf16* row = &rows[lane % 8][(2 * step + lane / 16) * kCacheRow + 128 * warp +
+                                        16 * tile + lane / 8 % 2 * 8];
       mma(sums[tile], load_matrices<true>(row), p[2 * step], p[2 * step + 1]);
     }
     __syncthreads();
@@ -173,7 +161,8 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
   }
 
   weight = lane_sum<4>(weight);
-  if (warp == 0 && t == 0 && g < heads) *a.log_weights.at(request, first_head + g, split) = best + log2f(weight);
+  if (warp == 0 && t == 0 && g < heads)
+    *a.log_weights.at(request, first_head + g, split) = best + log2f(weight);
   const float2 factors = for_columns(__fdividef(1, weight));
   for (int j = 0; j < 2; ++j) {
     if (2 * t + j >= heads) break;

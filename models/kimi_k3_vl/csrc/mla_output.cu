@@ -10,7 +10,7 @@ constexpr int kTeams = kThreads / (kColumns / 4), kBatch = 4;  // Each team take
 struct Arguments {
   View<float, 4> sums;
   View<float, 3> log_weights;
-  View<int, 1> lengths;
+  Lengths lengths;
   View<bf16, 3> v_up;
   View<bf16, 2> gate, out;
 };
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const Arguments a)
   for (int i = 0; i < kCluster; ++i) {
     v_up[i] = load16(a.v_up.at(head, i * kOwned + row, block * kColumns + 8 * part));
   }
-  const int splits = Splitting(*a.lengths.at(request), a.sums.size[2]).used();
+  const int splits = Splitting(a.lengths.of(request), a.sums.size[2]).used();
   open_doorbells(bells);
   if (thread == 0) bells[0].expect(sizeof(partials));
   await_predecessor();
@@ -44,14 +44,17 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const Arguments a)
     for (int i = 0; i < kBatch; ++i) {
       const int split = first + i * kTeams;
       logs[i] = split < splits ? *a.log_weights.at(request, head, split) : -INFINITY;
-      parts[i] = split < splits ? as_floats(load16(a.sums.at(request, head, split, block * kColumns + column)))
-                                : float4{};
+      parts[i] = split < splits
+                     ? as_floats(load16(a.sums.at(request, head, split, block * kColumns + column)))
+                     : float4{};
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const float new_best = fmaxf(best, logs[i]), old = exp2f(best - new_best), own = exp2f(logs[i] - new_best);
+      const float new_best = fmaxf(best, logs[i]), old = exp2f(best - new_best),
+                  own = exp2f(logs[i] - new_best);
       const float4 p = parts[i];
-      sum = {sum.x * old + p.x * own, sum.y * old + p.y * own, sum.z * old + p.z * own, sum.w * old + p.w * own};
+      sum = {sum.x * old + p.x * own, sum.y * old + p.y * own, sum.z * old + p.z * own,
+             sum.w * old + p.w * own};
       weight = weight * old + own;
       best = new_best;
     }
@@ -92,7 +95,7 @@ void mla_output(TensorView sums, TensorView log_weights, TensorView kv_lens, Ten
   const int requests = sums.size(0), heads = sums.size(1), splits = sums.size(2);
   const Arguments a{view<float>(sums, "sums", {requests, heads, splits, kLatent}),
                     view<float>(log_weights, "log_weights", {requests, heads, splits}, 4),
-                    view<int>(kv_lens, "kv_lens", {requests}, 4),
+                    Lengths(kv_lens, requests),
                     view<bf16>(v_up, "v_up", {heads, kValues, kLatent}),
                     view<bf16>(gate, "gate", {requests, heads * kValues}, 2),
                     view<bf16>(out, "out", {requests, heads * kValues})};

@@ -66,20 +66,22 @@ void push(TensorView parts, int patience_ms, MaybeTensor ids, int first_local, i
   const Inbox inbox{vectors_of(parts, "inbox", {-1, -1, -1}), patience_ms};
   REQUIRE(parts.dtype() == rows.dtype()) << "the inbox and the outbox differ in dtype";
   REQUIRE(inbox.ranks() == 1 || parts.dtype() == dtype_of<bf16>()) << "only bf16 can be summed";
-  const Arguments a{
-      inbox,
-      ids.has_value() ? view<int>(ids.value(), "ids", {inbox.tokens(), inbox.ranks()}, 4)
-                      : View<int, 2>{},
-      first_local,
-      locals,
-      vectors_of(rows, "outbox", {-1, -1}),
-      view<int64_t>(offsets, "offsets", {-1}, 8),
-      scatter};
+  const Arguments a{inbox,
+                    ids.has_value()
+                        ? view<int>(ids.value(), "ids", {inbox.tokens(), inbox.ranks()}, 4)
+                        : View<int, 2>{},
+                    first_local,
+                    locals,
+                    vectors_of(rows, "outbox", {-1, -1}),
+                    view<int64_t>(offsets, "offsets", {-1}, 8),
+                    scatter};
   const int peers = a.offsets.size[0], room = a.rows.size[1] * (scatter ? peers : 1);
   REQUIRE(peers <= kThreads) << "at most " << kThreads << " peers are supported";
-  REQUIRE(inbox.tokens() <= a.rows.size[0] && (scatter ? inbox.vectors() <= room : inbox.vectors() == room))
+  REQUIRE(inbox.tokens() <= a.rows.size[0] &&
+          (scatter ? inbox.vectors() <= room : inbox.vectors() == room))
       << "the rows do not fit the outbox";
-  launch(push_kernel, {dim3(inbox.tokens(), ceil_div(room, kThreads)), kThreads}, rows.device(), pdl, a);
+  launch(push_kernel, {dim3(inbox.tokens(), ceil_div(room, kThreads)), kThreads}, rows.device(),
+         pdl, a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(push, push);

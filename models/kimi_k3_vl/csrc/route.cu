@@ -50,15 +50,18 @@ __device__ void gather_latent(const Arguments& a, int token) {
   const int vector = (blockIdx.y - 1) * kThreads + threadIdx.x;
   a.inbox.open();
   if (4 * vector >= a.latent.size[1]) return;
-  const float4 v = as_floats(a.inbox.take(token, vector / a.latent_vectors, vector % a.latent_vectors));
+  const float4 v =
+      as_floats(a.inbox.take(token, vector / a.latent_vectors, vector % a.latent_vectors));
   await_predecessor();
-  *reinterpret_cast<uint2*>(a.latent.at(token, 4 * vector)) = {pack_bf16(v.x, v.y), pack_bf16(v.z, v.w)};
+  *reinterpret_cast<uint2*>(a.latent.at(token, 4 * vector)) = {pack_bf16(v.x, v.y),
+                                                               pack_bf16(v.z, v.w)};
 }
 
 // The k-th largest of 32 runs' maxima is at most the k-th largest score, and few scores pass it.
 // Those are ranked by counting.
 __device__ void choose(const Arguments& a, int token, Shared& shared) {
-  const int thread = threadIdx.x, lane = thread % 32, experts = a.bias.size[0], top_k = a.ids.size[1];
+  const int thread = threadIdx.x, lane = thread % 32, experts = a.bias.size[0],
+            top_k = a.ids.size[1];
   const int each = a.inbox.vectors() - a.latent_vectors;
   float bias[4];
   for (int i = 0; i < 4; ++i) bias[i] = 4 * thread + i < experts ? *a.bias.at(4 * thread + i) : 0;
@@ -68,7 +71,8 @@ __device__ void choose(const Arguments& a, int token, Shared& shared) {
 
   uint32_t keys[4] = {}, best = 0;
   if (4 * thread < experts) {
-    const float4 v = as_floats(a.inbox.take(token, thread / each, a.latent_vectors + thread % each));
+    const float4 v =
+        as_floats(a.inbox.take(token, thread / each, a.latent_vectors + thread % each));
     const float logits[4] = {v.x, v.y, v.z, v.w};
     for (int i = 0; i < 4; ++i) {
       const float score = 1 / (1 + expf(-logits[i]));  // exactly torch's, so near-ties fall alike
@@ -89,7 +93,8 @@ __device__ void choose(const Arguments& a, int token, Shared& shared) {
   for (const uint32_t key : keys) passing += key >= threshold;
   int place = passing ? atomicAdd(&shared.count, passing) : 0;
   for (int i = 0; i < 4; ++i) {
-    if (keys[i] >= threshold) shared.candidates[place++] = uint64_t(keys[i]) << 32 | ~uint32_t(4 * thread + i);
+    if (keys[i] >= threshold)
+      shared.candidates[place++] = uint64_t(keys[i]) << 32 | ~uint32_t(4 * thread + i);
   }
   __syncthreads();
 
@@ -168,7 +173,8 @@ __device__ void group_many(const Arguments& a, Shared& shared) {
   int end = lane_prefix_sum(own);
   if (thread % 32 == 31) shared.warp_totals[thread / 32] = end;
   __syncthreads();
-  for (int warp = 0; warp < kThreads / 32; ++warp) end += warp < thread / 32 ? shared.warp_totals[warp] : 0;
+  for (int warp = 0; warp < kThreads / 32; ++warp)
+    end += warp < thread / 32 ? shared.warp_totals[warp] : 0;
   if (thread == kThreads - 1) *a.group_experts.at(0) = end;
   for (int i = 0, next = end - own; i < 4; ++i) {
     shared.places[4 * thread + i] = next * kGroup;
@@ -193,7 +199,8 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const Arguments a) {
   }
   choose(a, token, shared);
   if (kFew && gridDim.x > 1 && thread < top_k) {
-    shared.bells[0].send(0, &shared.pairs[token * top_k + thread], __int_as_float(shared.chosen[thread]));
+    shared.bells[0].send(0, &shared.pairs[token * top_k + thread],
+                         __int_as_float(shared.chosen[thread]));
   }
   if (writer) write_choice(a, token, shared);
   if (kFew) {
@@ -216,7 +223,8 @@ void route(TensorView parts, int patience_ms, TensorView bias, double scale, int
            TensorView group_experts, TensorView group_pairs, bool pdl) {
   const int tokens = ids.size(0), top_k = ids.size(1), experts = bias.size(0);
   const int width = latent.size(1), ranks = parts.size(1), groups = group_pairs.size(0);
-  const int latent_share = 8 * ceil_div(width, 8 * ranks), router_share = 8 * ceil_div(experts, 8 * ranks);
+  const int latent_share = 8 * ceil_div(width, 8 * ranks),
+            router_share = 8 * ceil_div(experts, 8 * ranks);
   REQUIRE(experts <= kMaxExperts && top_k <= std::min(experts, kMaxTopK))
       << "the top " << top_k << " of " << experts << " experts is not supported";
   REQUIRE(ids.IsContiguous() && group_pairs.IsContiguous()) << "the plan must be contiguous";

@@ -23,7 +23,8 @@ void situ(TensorView gate_up, double gate_limit, double up_limit, TensorView out
   const Arguments a{view<bf16>(gate_up, "gate_up", {tokens, 2 * width}),
                     view<bf16>(out, "out", {tokens, width}),
                     {float(gate_limit), float(up_limit)}};
-  launch(situ_kernel, {dim3(tokens, ceil_div(width, 8 * kThreads)), kThreads}, out.device(), pdl, a);
+  launch(situ_kernel, {dim3(tokens, ceil_div(width, 8 * kThreads)), kThreads}, out.device(), pdl,
+         a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(situ, situ);

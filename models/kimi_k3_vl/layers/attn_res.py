@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.layers.shard import Shard
-from kimi_k3_vl.ops.attn_res import attn_res
+from kimi_k3_vl.ops.attn_res import Tap, attn_res
 from kimi_k3_vl.ops.launch import positive, switch
 from kimi_k3_vl.ops.mailbox import Inbox
 
@@ -72,7 +72,9 @@ class ResidualStream:
         self._frozen, self._summing, self._eps = 1, False, config.eps
         self.embedded = self._bank[0]
 
-    def add(self, output: Inbox, site: Site, form: str = "per_token") -> Tensor:
+    def add(
+        self, output: Inbox, site: Site, form: str = "per_token", tap: Tap | None = None
+    ) -> Tensor:
         """Add a sublayer's output, and return the normed input of what follows `site`."""
         snapshots, total = self._bank[: self._frozen], self._bank[self._frozen]
         prefix = total if self._summing else None
@@ -81,12 +83,14 @@ class ResidualStream:
         if form != "unfused":
             return attn_res(
                 output, prefix, snapshots, site.query, site.norm, self._eps, total,
-                form == "persistent",
+                form == "persistent", tap,
             )  # fmt: skip
         (reduced,) = output.take().unbind(1)
         if prefix is None:
             total.copy_(reduced)
         else:
             total.add_(reduced)
-        blend = attn_res(Inbox.of(total), None, snapshots, site.query, None, self._eps, None)
+        blend = attn_res(
+            Inbox.of(total), None, snapshots, site.query, None, self._eps, None, tap=tap
+        )
         return F.rms_norm(blend, site.norm.shape, site.norm, self._eps)

@@ -11,6 +11,7 @@ from kimi_k3_vl.batch import Batch, KdaCache, MlaCache
 from kimi_k3_vl.checkpoint import SyntheticWeights
 from kimi_k3_vl.csrc import cache
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.layers.taps import Taps
 from kimi_k3_vl.loopback import Loopback
 from kimi_k3_vl.ops.launch import recording
 
@@ -39,6 +40,10 @@ def kernels_of(model_class: Any, deployment: Deployment, peer_memory: bool) -> s
                 batch = Batch(column, (1,) * tokens, (), column, column[:, None], column)
                 model.forward(batch, caches)
                 model.forward_generic(batch, caches)
+                if deployment.speculation:
+                    one = column[:1]
+                    batch = Batch(column, (tokens,), (), one, one[:, None], one)
+                    model.commit(model.score(batch, caches, Taps((), True)), batch, caches, one)
         found.update(launched)
     return found
 

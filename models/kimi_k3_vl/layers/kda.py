@@ -8,6 +8,7 @@ from kimi_k3_vl.batch import Batch, KdaCache
 from kimi_k3_vl.checkpoint import CheckpointError
 from kimi_k3_vl.layers.shard import Shard, pad_to
 from kimi_k3_vl.ops.kda_decode import KdaCore, kda_decode
+from kimi_k3_vl.ops.kda_verify import kda_verify
 from kimi_k3_vl.ops.mailbox import share_of
 
 
@@ -46,11 +47,15 @@ class Kda:
         ]
         if batch.num_contexts < len(slots):
             rows = slice(batch.num_ctx_tokens, None)
-            outputs.append(self.decode(projected[rows], cache, slots[batch.num_contexts :]))
+            path = self.verify if batch.verifies else self.decode
+            outputs.append(path(projected[rows], cache, slots[batch.num_contexts :]))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def decode(self, projected: Tensor, cache: KdaCache, slots: Tensor) -> Tensor:
         return kda_decode(projected, self.core, cache, slots)
+
+    def verify(self, projected: Tensor, cache: KdaCache, slots: Tensor) -> Tensor:
+        return kda_verify(projected, self.core, cache, slots)
 
     def prefill(self, projected: Tensor, cache: KdaCache, slot: Tensor, fresh: bool) -> Tensor:
         """One request's tokens. A fresh request ignores whatever its slot holds."""

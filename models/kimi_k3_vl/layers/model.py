@@ -1,6 +1,6 @@
 """The text model, on the generic path."""
 
-import itertools
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl import limits
-from kimi_k3_vl.batch import Batch, Caches
+from kimi_k3_vl.batch import Batch, Caches, KdaCache
 from kimi_k3_vl.checkpoint import WeightSource
 from kimi_k3_vl.comm import Communicator
 from kimi_k3_vl.deployment import Deployment
@@ -20,6 +20,10 @@ from kimi_k3_vl.layers.mla import Mla
 from kimi_k3_vl.layers.mlp import DenseMlp
 from kimi_k3_vl.layers.moe import LatentMoe
 from kimi_k3_vl.layers.shard import Shard
+from kimi_k3_vl.layers.taps import Probe, Scores, Taps
+from kimi_k3_vl.ops.attn_res import Tap
+from kimi_k3_vl.ops.kda_commit import kda_commit
+from kimi_k3_vl.ops.kda_verify import PLANES
 from kimi_k3_vl.ops.mailbox import Inbox
 from kimi_k3_vl.ops.maths import linear_fp32, rms_norm
 
@@ -76,30 +80,58 @@ class KimiK3:
         self.layers = [Layer.load(shard, i, comm) for i in range(self.config.num_layers)]
         self.head = shard.share("lm_head.weight")
 
-    def forward(self, batch: Batch, caches: Caches) -> Tensor:
-        """fp32 logits [requests, vocabulary] of each request's last token, on every rank."""
-        return self.forward_generic(batch, caches)
+    def forward(self, batch: Batch, caches: Caches, probe: Probe | None = None) -> Tensor:
+        """fp32 logits [requests, vocabulary] of each request's last token, on every rank. With the
+        `probe` that `score` passes, they are not gathered."""
+        return self.forward_generic(batch, caches, probe)
 
-    def forward_generic(self, batch: Batch, caches: Caches) -> Tensor:
+    def score(self, batch: Batch, caches: Caches, taps: Taps) -> Scores:
+        """A step for a drafter. Rows with drafts enter the KDA pools only through `commit`."""
+        config, records = self.config, None
+        features = self.head.new_empty(batch.num_tokens, len(taps.layers), config.hidden_size)
+        if batch.verifies and any(config.is_kda):
+            width = config.kda_heads // self.comm.size * config.kda_head_dim
+            shape = sum(config.is_kda), batch.num_tokens - batch.num_ctx_tokens, PLANES, width
+            records = self.head.new_empty(shape, dtype=torch.float32)
+            each = iter(records)
+            caches = [
+                dataclasses.replace(c, record=next(each)) if isinstance(c, KdaCache) else c
+                for c in caches
+            ]
+        logits = self.forward(batch, caches, Probe(taps, features))
+        return Scores(logits, features.flatten(1), records)
+
+    def commit(self, scores: Scores, batch: Batch, caches: Caches, kept: Tensor) -> None:
+        """Keeps the first `kept` rows of each generation request. MLA needs only its length."""
+        if scores.records is not None:
+            pools = [cache for cache in caches if isinstance(cache, KdaCache)]
+            kda_commit(scores.records, pools, batch.state_slots[batch.num_contexts :], kept)
+
+    def forward_generic(self, batch: Batch, caches: Caches, probe: Probe | None = None) -> Tensor:
         stream = ResidualStream(self.config, batch.num_tokens, self.embedding)
         torch.index_select(self.embedding, 0, batch.input_ids, out=stream.embedded)
         if batch.images:
             stream.embedded[batch.images.rows] = batch.images.embeddings.to(stream.embedded.dtype)
         form = self.fusion.form(batch.num_tokens)
 
-        def add(partial: Tensor, site: Site) -> Tensor:
-            return stream.add(Inbox.of(self.comm.all_reduce(partial)), site, form)
+        def add(partial: Tensor, site: Site, tap: Tap | None = None) -> Tensor:
+            return stream.add(Inbox.of(self.comm.all_reduce(partial)), site, form, tap)
 
         x = rms_norm(stream.embedded, self.first_norm, self.config.eps)
         cache: Any  # A layer's cache is of its attention's kind.
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             x = add(layer.attention(x, batch, cache), layer.after_attention)
-            x = add(layer.feed_forward(x), layer.after_feed_forward)
-        logits = self.comm.all_gather(linear_fp32(last_rows(x, batch), self.head))
-        return logits.transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
+            tap = probe.after(index) if probe else None
+            x = add(layer.feed_forward(x), layer.after_feed_forward, tap)
+        logits = linear_fp32(last_rows(x, batch), self.head)
+        if probe:
+            return logits
+        return self.comm.all_gather(logits).transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
 
 
 def last_rows(x: Tensor, batch: Batch) -> Tensor:
-    if len(x) == len(batch.seq_lens):
+    """Each context's last row, and all that follow the contexts."""
+    if batch.num_ctx_tokens == batch.num_contexts:
         return x
-    return x[[end - 1 for end in itertools.accumulate(batch.seq_lens)]]
+    lasts = [x[rows.stop - 1 : rows.stop] for _, rows, _ in batch.contexts()]
+    return torch.cat([*lasts, x[batch.num_ctx_tokens :]])

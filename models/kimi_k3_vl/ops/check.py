@@ -73,8 +73,11 @@ def _copy(value: Any) -> Any:
 def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list):
+    elif isinstance(value, list) and isinstance(value[0], Tensor):
         yield torch.stack(value)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _tensors(item)
     elif dataclasses.is_dataclass(value):
         for item in vars(value).values():
             yield from _tensors(item)

@@ -17,7 +17,8 @@ from kimi_k3_vl.ops.op import Cell, Draw, Op, require
 class KdaCore:
     """The weights between KDA's two projections, and the maths on either side of the recurrence.
 
-    A projected row is [q | k | v | output gate | f_a | b | padding].
+    A projected row is [q | k | v | output gate | f_a | b | padding]. Kernels take the fields in
+    this order.
     """
 
     conv: Tensor  # float32 [3 * heads * dim, taps]
@@ -50,6 +51,10 @@ class KdaCore:
         return (normed.flatten(1) * gate.float().sigmoid()).to(gate.dtype)
 
 
+def require_slots(cache: KdaCache, slots: Tensor) -> None:
+    require(((slots >= 0) & (slots < len(cache.state))).all(), "a slot is outside the pool")
+
+
 class KdaDecode(Op):
     """Advances each request's slot by its row of `projected`. Returns [requests, heads * dim]."""
 
@@ -66,10 +71,8 @@ class KdaDecode(Op):
 
     def launch(self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor) -> Tensor:
         out = projected.new_empty(len(projected), len(core.f_b))
-        run_cuda(
-            "kda_decode", out.device, projected, core.conv, core.f_b, core.decay_rate, core.dt_bias,
-            core.norm, core.decay_bound, core.eps, cache.conv, cache.state, slots, out,
-        )  # fmt: skip
+        weights = vars(core).values()
+        run_cuda("kda_decode", out.device, projected, *weights, cache.conv, cache.state, slots, out)
         return out
 
     def reference(self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor) -> Tensor:
@@ -84,7 +87,7 @@ class KdaDecode(Op):
         return core.output((state * q[:, :, None]).sum(-1), gate)
 
     def is_valid(self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor) -> None:
-        require(((slots >= 0) & (slots < len(cache.state))).all(), "a slot is outside the pool")
+        require_slots(cache, slots)
 
     def example(self, draw: Draw, requests: int, heads: int) -> dict[str, Any]:
         width, slots, fp32 = heads * 128, requests + 2, torch.float32

@@ -1,4 +1,4 @@
-"""MLA's two latent norms, and the new token's row in the cache."""
+"""MLA's two latent norms, and the new tokens' rows in the cache."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from kimi_k3_vl.ops.launch import run_cuda
 from kimi_k3_vl.ops.mailbox import Inbox, example_inbox, share_of
 from kimi_k3_vl.ops.maths import rms_norm
 from kimi_k3_vl.ops.op import Cell, Draw, Op
-from kimi_k3_vl.ops.paging import example_paging, require_paged
+from kimi_k3_vl.ops.paging import by_row, example_paging, require_paged
 
 LATENT_EPS = 1e-6  # Moonshot's code leaves these two norms at their default, not `rms_norm_eps`.
 
@@ -27,20 +27,22 @@ def normalise_latents(
 
 
 class MlaAppend(Op):
-    """Gathers each request's latents from `inbox`, caches its last token, and returns its q_a."""
+    """Gathers the latents of each request's last tokens from `inbox`, caches them, and returns
+    their q_a. Every request has as many."""
 
     MUTATES = ("cache",)
     CELLS = (
         Cell("the real ranks, around a page's end", lengths=[1, 64, 65, 1000], q_rank=1536),
         Cell("one rank, and the widest q_a", lengths=[130], q_rank=8192, ranks=1),
         Cell("the narrowest q_a, in the widest step", lengths=[7] * 64, q_rank=8),
+        Cell("drafts across a page's end", lengths=[8, 67], q_rank=1536, each=8),
     )
 
     def launch(
         self, inbox: Inbox, q_norm: Tensor, kv_norm: Tensor, cache: MlaCache, page_table: Tensor,
         kv_lens: Tensor,
     ) -> Tensor:  # fmt: skip
-        q_a = q_norm.new_empty(len(kv_lens), len(q_norm))
+        q_a = q_norm.new_empty(len(inbox.parts), len(q_norm))
         run_cuda(
             "mla_append", q_a.device, inbox.parts, inbox.patience_ms, q_norm, kv_norm, LATENT_EPS,
             cache.pages, cache.page_offset, page_table, kv_lens, q_a,
@@ -52,6 +54,7 @@ class MlaAppend(Op):
         kv_lens: Tensor,
     ) -> Tensor:  # fmt: skip
         q_a, rows = normalise_latents(inbox.take().flatten(1), q_norm, kv_norm, cache)
+        page_table, kv_lens = by_row(page_table, kv_lens, len(rows))
         last = kv_lens.long() - 1
         pages = page_table.gather(1, last[:, None] // TOKENS_PER_PAGE)[:, 0] + cache.page_offset
         cache.pages[pages, last % TOKENS_PER_PAGE] = rows
@@ -61,12 +64,12 @@ class MlaAppend(Op):
         self, inbox: Inbox, q_norm: Tensor, kv_norm: Tensor, cache: MlaCache, page_table: Tensor,
         kv_lens: Tensor,
     ) -> None:  # fmt: skip
-        require_paged(cache, page_table, kv_lens)
+        require_paged(cache, page_table, kv_lens, len(inbox.parts))
 
     def example(
-        self, draw: Draw, lengths: list[int], q_rank: int, ranks: int = 16
+        self, draw: Draw, lengths: list[int], q_rank: int, ranks: int = 16, each: int = 1
     ) -> dict[str, Any]:
-        parts = draw.normal(len(lengths), ranks, share_of(q_rank + 576, ranks))
+        parts = draw.normal(each * len(lengths), ranks, share_of(q_rank + 576, ranks))
         return {
             "inbox": example_inbox(parts, polled=ranks > 1),
             "q_norm": draw.normal(q_rank),

@@ -1,4 +1,4 @@
-"""Absorbed MLA attention of one token a request over the paged cache, with its values and gate."""
+"""Absorbed MLA attention of a few tokens a request over the paged cache, with values and gate."""
 
 from typing import Any
 
@@ -8,23 +8,26 @@ from torch import Tensor
 from kimi_k3_vl.batch import MlaCache
 from kimi_k3_vl.ops.launch import multiprocessors, run_cuda
 from kimi_k3_vl.ops.op import Cell, Draw, Op
-from kimi_k3_vl.ops.paging import example_paging, places, require_paged
+from kimi_k3_vl.ops.paging import by_row, example_paging, places, require_paged
 
 _HEADS_PER_BLOCK = 8  # the columns of one mma
 
 
 class MlaDecode(Op):
-    """`absorbed` [requests, heads, kv_rank] and `shared` [requests, heads, rope_dim] are the
-    query's two parts; `v_up` is [heads, v_dim, kv_rank]. Returns [requests, heads * v_dim].
+    """`absorbed` [tokens, heads, kv_rank] and `shared` [tokens, heads, rope_dim] are the two parts
+    of the queries of each request's last tokens, of which all have as many. `v_up` is
+    [heads, v_dim, kv_rank]. Returns [tokens, heads * v_dim].
     """
 
     RMS_ULPS = 2  # The kernel also rounds the attention weights.
-    note = "Reads all but each request's newest 8 rows before its predecessor ends."
+    note = "Reads all but this step's rows before its predecessor ends."
     CELLS = (
         Cell("the real step", lengths=[1024], heads=6),
         Cell("lengths around a page's end", lengths=[1, 63, 64, 65, 700, 2049, 5, 128], heads=6),
         Cell("a long context", lengths=[131072 + 3], heads=6),
         Cell("the widest step", lengths=list(range(200, 1160, 15)), heads=6),
+        Cell("drafts, which attend causally", lengths=[8, 67, 1030], heads=6, each=8),
+        Cell("the longest block of drafts", lengths=[140], heads=6, each=16),
         Cell("one head a rank", lengths=[90, 3], heads=1),
         Cell("more heads than a block holds", lengths=[300, 20], heads=12),
     )
@@ -51,6 +54,7 @@ class MlaDecode(Op):
         cache: MlaCache, page_table: Tensor, kv_lens: Tensor,
     ) -> Tensor:  # fmt: skip
         queries, latents = torch.cat([absorbed, shared], -1).float(), []
+        page_table, kv_lens = by_row(page_table, kv_lens, len(queries))
         for query, pages, length in zip(queries, page_table, kv_lens.tolist(), strict=True):
             rows = cache.pages[places(cache, pages, 0, length)].float()
             latents.append((query @ rows.T * scale).softmax(-1) @ rows[:, : absorbed.shape[2]])
@@ -61,10 +65,10 @@ class MlaDecode(Op):
         self, absorbed: Tensor, shared: Tensor, gate: Tensor, v_up: Tensor, scale: float,
         cache: MlaCache, page_table: Tensor, kv_lens: Tensor,
     ) -> None:  # fmt: skip
-        require_paged(cache, page_table, kv_lens)
+        require_paged(cache, page_table, kv_lens, len(absorbed))
 
-    def example(self, draw: Draw, lengths: list[int], heads: int) -> dict[str, Any]:
-        requests = len(lengths)
+    def example(self, draw: Draw, lengths: list[int], heads: int, each: int = 1) -> dict[str, Any]:
+        requests = each * len(lengths)
         return {
             "absorbed": draw.normal(requests, heads, 512),
             "shared": draw.normal(requests, heads, 192)[..., 128:],

@@ -17,7 +17,15 @@ def places(cache: MlaCache, pages: Tensor, start: int, stop: int) -> tuple[Tenso
     return page, positions % TOKENS_PER_PAGE
 
 
-def require_paged(cache: MlaCache, page_table: Tensor, kv_lens: Tensor) -> None:
+def by_row(page_table: Tensor, kv_lens: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Each of the requests' `rows` new tokens as a request of its own, which ends at that token."""
+    each = rows // len(kv_lens)
+    lengths = kv_lens[:, None] + torch.arange(1 - each, 1, device=kv_lens.device)
+    return page_table.repeat_interleave(each, 0), lengths.flatten()
+
+
+def require_paged(cache: MlaCache, page_table: Tensor, kv_lens: Tensor, rows: int) -> None:
+    page_table, kv_lens = by_row(page_table, kv_lens, rows)
     firsts = torch.arange(page_table.shape[1], device=kv_lens.device) * TOKENS_PER_PAGE
     room = page_table.shape[1] * TOKENS_PER_PAGE
     require(((kv_lens > 0) & (kv_lens <= room)).all(), "a length does not fit the page table")

@@ -9,6 +9,7 @@ from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mla import Mla
 from kimi_k3_vl.ops.gather import gather
 from kimi_k3_vl.ops.kda_decode import kda_decode
+from kimi_k3_vl.ops.kda_verify import kda_verify
 from kimi_k3_vl.ops.mla_append import mla_append
 from kimi_k3_vl.ops.mla_decode import mla_decode
 
@@ -21,6 +22,20 @@ def attend_one_token_each(
 ) -> Tensor:
     if isinstance(layer, Kda):
         return kda_decode(project_kda(project, layer, x), layer.core, cache, batch.state_slots)
+    return _attend_to_pages(project, exchanges, layer, x, batch, cache)
+
+
+def attend_drafts(
+    project: Project, exchanges: Exchanges, layer: Kda | Mla, x: Tensor, batch: Batch, cache: Any
+) -> Tensor:
+    if isinstance(layer, Kda):
+        return kda_verify(project_kda(project, layer, x), layer.core, cache, batch.state_slots)
+    return _attend_to_pages(project, exchanges, layer, x, batch, cache)
+
+
+def _attend_to_pages(
+    project: Project, exchanges: Exchanges, layer: Mla, x: Tensor, batch: Batch, cache: Any
+) -> Tensor:
     paging = cache, batch.page_table, batch.kv_lens
     gate = project("mla_in", x, layer.in_proj, exchanges.mla_latents.outbox)
     q_a = mla_append(exchanges.mla_latents.gathered(len(x)), layer.q_norm, layer.kv_norm, *paging)

@@ -14,12 +14,14 @@ from kimi_k3_vl.deployment import Deployment
 from kimi_k3_vl.layers.attn_res import ResidualStream
 from kimi_k3_vl.layers.mlp import DenseMlp
 from kimi_k3_vl.layers.model import KimiK3, last_rows
+from kimi_k3_vl.layers.taps import Probe
 from kimi_k3_vl.ops.attn_res import attn_res
 from kimi_k3_vl.ops.embed_norm import embed_norm
 from kimi_k3_vl.ops.experts import experts
 from kimi_k3_vl.ops.gather import gather
 from kimi_k3_vl.ops.gemv import gemv
 from kimi_k3_vl.ops.kda_decode import kda_decode
+from kimi_k3_vl.ops.kda_verify import kda_verify
 from kimi_k3_vl.ops.latent_norm import latent_norm
 from kimi_k3_vl.ops.mla_append import mla_append
 from kimi_k3_vl.ops.mla_decode import mla_decode
@@ -27,21 +29,23 @@ from kimi_k3_vl.ops.push import push
 from kimi_k3_vl.ops.route import route
 from kimi_k3_vl.ops.situ import situ
 
-from .decode_attention import attend_any_rows, attend_one_token_each
+from .decode_attention import attend_any_rows, attend_drafts, attend_one_token_each
 from .decode_comm import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS, Exchanges
 from .decode_gemv import Project, dense_mlp, project_small, project_wide
 from .decode_moe import latent_moe
 from .weights import open_shard
 
 OPS = (
-    attn_res, embed_norm, experts, gather, gemv, kda_decode, latent_norm, mla_append, mla_decode,
-    push, route, situ,
+    attn_res, embed_norm, experts, gather, gemv, kda_decode, kda_verify, latent_norm, mla_append,
+    mla_decode, push, route, situ,
 )  # fmt: skip
 
 
 class StepKind(enum.Enum):
     DECODE = "decode"  # up to 8 requests of one token
     WIDE = "wide"  # 9 to 64 of them
+    VERIFY = "verify"  # up to 8 tokens, of requests with drafts
+    WIDE_VERIFY = "wide verify"  # 9 to 64 of them
     SMALL = "small"  # up to 8 tokens, of which some are a prompt's
     GENERIC = "generic"
 
@@ -51,9 +55,11 @@ def classify(batch: Batch) -> StepKind:
     small = batch.num_tokens <= MAX_SMALL_TOKENS
     if batch.num_contexts:
         return StepKind.SMALL if small and batch.images is None else StepKind.GENERIC
-    if small:
-        return StepKind.DECODE
-    return StepKind.WIDE if batch.num_tokens <= MAX_WIDE_TOKENS else StepKind.GENERIC
+    if batch.num_tokens > MAX_WIDE_TOKENS:
+        return StepKind.GENERIC
+    if batch.verifies:
+        return StepKind.VERIFY if small else StepKind.WIDE_VERIFY
+    return StepKind.DECODE if small else StepKind.WIDE
 
 
 @dataclass(frozen=True)
@@ -77,22 +83,26 @@ class DecodeModel(KimiK3):
         self._steps = {
             StepKind.DECODE: Step(project_small, small, attend_one_token_each),
             StepKind.WIDE: Step(project_wide, wide, attend_one_token_each),
+            StepKind.VERIFY: Step(project_small, small, attend_drafts),
+            StepKind.WIDE_VERIFY: Step(project_wide, wide, attend_drafts),
             StepKind.SMALL: Step(project_small, small, attend_any_rows),
         }
 
-    def forward(self, batch: Batch, caches: Caches) -> Tensor:
+    def forward(self, batch: Batch, caches: Caches, probe: Probe | None = None) -> Tensor:
         kind = classify(batch)
         if kind is StepKind.GENERIC:
-            return self.forward_generic(batch, caches)
-        return self.forward_decode(self._steps[kind], batch, caches)
+            return self.forward_generic(batch, caches, probe)
+        return self.forward_decode(self._steps[kind], batch, caches, probe)
 
-    def forward_decode(self, step: Step, batch: Batch, caches: Caches) -> Tensor:
+    def forward_decode(
+        self, step: Step, batch: Batch, caches: Caches, probe: Probe | None
+    ) -> Tensor:
         project, exchanges, tokens = step.project, step.exchanges, batch.num_tokens
         stream = ResidualStream(self.config, tokens, self.embedding)
         x = embed_norm(
             batch.input_ids, self.embedding, self.first_norm, self.config.eps, stream.embedded
         )
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             feed_forward = layer.feed_forward
             heads = step.attend(project, exchanges, layer.attention, x, batch, cache)
             project("attention_out", heads, layer.attention.out_proj, exchanges.attention.outbox)
@@ -101,8 +111,11 @@ class DecodeModel(KimiK3):
                 dense_mlp(project, feed_forward, x, exchanges.feed_forward.outbox)
             else:
                 latent_moe(project, exchanges, feed_forward, x)
-            x = stream.add(exchanges.feed_forward.to_sum(tokens), layer.after_feed_forward)
+            tap = probe.after(index) if probe else None
+            x = stream.add(exchanges.feed_forward.to_sum(tokens), layer.after_feed_forward, tap=tap)
         x = last_rows(x, batch)
+        if probe:
+            return project("head", x, self.head, fp32=True)
         project("head", x, self.head, exchanges.logits.outbox, fp32=True)
         return gather(exchanges.logits.gathered(len(x)))[:, : self.config.vocab_size]
 

@@ -1,0 +1,34 @@
+"""What a drafter reads of the target."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kimi_k3_vl.ops.attn_res import Tap
+
+
+@dataclass(frozen=True)
+class Taps:
+    layers: tuple[int, ...]  # each is taken once that layer has finished
+    mixture: bool  # the next reader's blend before its norm, or else the running sum
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Where one step leaves its taps."""
+
+    taps: Taps
+    features: Tensor  # [tokens, taps, hidden]
+
+    def after(self, layer: int) -> Tap | None:
+        if layer not in self.taps.layers:
+            return None
+        return Tap(self.features[:, self.taps.layers.index(layer)], self.taps.mixture)
+
+
+@dataclass(frozen=True)
+class Scores:
+    # float32 [contexts + generation tokens, this rank's share of the padded vocabulary]
+    logits: Tensor
+    features: Tensor  # [tokens, taps * hidden]
+    records: Tensor | None  # of each KDA layer, if drafts were verified
