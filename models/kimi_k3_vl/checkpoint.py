@@ -2,25 +2,26 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kimi_k3_vl.config import ModelConfig, read_json
+from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.tensor_files import (
+    DTYPE_NAMES,
+    CheckpointError,
+    HostTensor,
+    Index,
+    Stored,
+    open_folder,
+    read_parts,
+)
 from kimi_k3_vl.tensor_table import VISION_PREFIXES, text_tensors
 
 Shape = tuple[int, ...]
-Index = tuple[slice, ...]  # of the leading axes; () is the whole tensor
-
-_DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.uint8: "U8"}
-
-
-class CheckpointError(ValueError):
-    """A checkpoint that does not hold what its config describes."""
 
 
 class WeightSource(Protocol):
@@ -44,7 +45,7 @@ class WeightSource(Protocol):
 
 
 class Checkpoint(WeightSource):
-    """Memory-mapped safetensors shards, of which only the parts asked for are read.
+    """Safetensors shards, of which only the parts asked for are read.
 
     `source` is their folder, or what a host has opened: each name's lazy slice or tensor.
     """
@@ -52,7 +53,11 @@ class Checkpoint(WeightSource):
     def __init__(self, source: str | Path | Mapping[str, Any], config: ModelConfig) -> None:
         self._config = config
         self._verified = False
-        self._tensors = source if isinstance(source, Mapping) else _Shards(Path(source))
+        self._tensors: Mapping[str, Stored] = (
+            {name: HostTensor(tensor) for name, tensor in source.items()}
+            if isinstance(source, Mapping)
+            else open_folder(Path(source))
+        )
 
     def names(self) -> Collection[str]:
         return self._tensors.keys()
@@ -83,48 +88,18 @@ class Checkpoint(WeightSource):
     ) -> Tensor:  # fmt: skip
         sizes = [len(axis) for axis in _axes(shape, index)]
         out = torch.empty(len(names), *sizes, dtype=stored, device=device)
-        for part, name in zip(out, names, strict=True):
-            tensor = self._open(name, shape, stored)
-            if part.numel():
-                part.copy_(tensor[index or slice(None)])
+        read_parts([self._open(name, shape, stored) for name in names], index, out)
         return out
 
-    def _open(self, name: str, shape: Shape, stored: torch.dtype) -> Any:
+    def _open(self, name: str, shape: Shape, stored: torch.dtype) -> Stored:
         if (tensor := self._tensors.get(name)) is None:
             raise CheckpointError(f"the checkpoint has no tensor {name}")
-        if isinstance(tensor, Tensor):
-            found = _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), [*tensor.shape]
-        else:
-            found = tensor.get_dtype(), tensor.get_shape()
-        wanted = _DTYPE_NAMES[stored], [*shape]
+        found, wanted = (tensor.dtype, [*tensor.shape]), (DTYPE_NAMES[stored], [*shape])
         if found != wanted:
             raise CheckpointError(
                 f"{name} is {found[0]} {found[1]}, but the config needs {wanted[0]} {wanted[1]}"
             )
         return tensor
-
-
-class _Shards(Mapping[str, Any]):
-    def __init__(self, directory: Path) -> None:
-        self._shard_of: dict[str, Any] = {}
-        for path in _shard_paths(directory):
-            try:
-                shard = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise CheckpointError(f"cannot read {path}: {error}") from None
-            names = shard.keys()
-            if repeated := [name for name in names if name in self._shard_of]:
-                raise CheckpointError(f"{repeated[0]} is in {path.name} and in an earlier shard")
-            self._shard_of.update(dict.fromkeys(names, shard))
-
-    def __getitem__(self, name: str) -> Any:
-        return self._shard_of[name].get_slice(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shard_of)
-
-    def __len__(self) -> int:
-        return len(self._shard_of)
 
 
 class SyntheticWeights(WeightSource):
@@ -212,16 +187,3 @@ def _axes(shape: Shape, index: Index) -> list[range]:
 
 def _listing(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
-def _shard_paths(directory: Path) -> Iterator[Path]:
-    index = directory / "model.safetensors.index.json"
-    if not index.exists():
-        if not (single := directory / "model.safetensors").exists():
-            raise CheckpointError(f"{directory} holds neither {index.name} nor {single.name}")
-        yield single
-        return
-    files = read_json(index).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise CheckpointError(f"{index} needs a weight_map from tensor names to file names")
-    yield from (directory / file for file in sorted(set(files.values())))
