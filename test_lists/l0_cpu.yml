@@ -12,6 +12,7 @@ l0_cpu:
   - tests/test_checkpoint.py TIMEOUT (2)
   - tests/chat TIMEOUT (2)
   - tests/csrc TIMEOUT (2)
+  - tests/memory -m "not gpu" TIMEOUT (2)
   - tests/ops -m "not gpu" TIMEOUT (2)
   - tests/targets -m "not gpu" TIMEOUT (5)
   - tests/cli -m "not gpu" TIMEOUT (5)

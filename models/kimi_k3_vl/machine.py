@@ -27,6 +27,10 @@ def gpus() -> list[Gpu]:
     return [Gpu(*row) for row in rows]
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def local_arch() -> str:
     found = gpus()
     return parse_arch(found[0].compute_capability) if found else "cpu"
@@ -40,3 +44,14 @@ def parse_arch(text: str) -> str:
     if not (match := re.fullmatch(r"(?:sm_?)?([3-9]|1\d)(?:\.?(\d))?a?", name)):
         raise ConfigError(f"{text!r} is not a compute capability such as 9.0 or 10.0, nor cpu")
     return f"sm_{match[1]}{match[2] or 0}"
+
+
+def parse_memory(text: str) -> int:
+    """Bytes, from `141`, `141GB`, `140.4 GiB` or `143,771 MiB`. A bare number counts GB."""
+    units = {"gb": 10**9, "gib": 2**30, "mb": 10**6, "mib": 2**20}
+    number = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"
+    match = re.fullmatch(rf"({number}) *({'|'.join(units)})?", text.strip().lower())
+    size = match and float(match[1].replace(",", "")) * units[match[2] or "gb"]
+    if not size or not 10**8 <= size <= 10**13:
+        raise ConfigError(f"{text!r} is not a GPU's memory, such as 141 (in GB) or 143771MiB")
+    return int(size)

@@ -1,11 +1,12 @@
-"""`kimi-k3 explain`: each routing criterion, then the target or what to set. Imports no torch."""
+"""`kimi-k3 explain`: each routing criterion, the target, and what fits. Imports no torch."""
 
 import argparse
 import sys
 
-from kimi_k3_vl import machine, routing
+from kimi_k3_vl import limits, machine, routing
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.demo import locate
+from kimi_k3_vl.memory_plan import MemoryPlan
 from kimi_k3_vl.options import Options
 
 _SIZES = {
@@ -14,6 +15,7 @@ _SIZES = {
     "moe_tensor_parallel_size": ("--moe-tp",),
     "moe_expert_parallel_size": ("--ep", "--ep_size"),
 }
+_CONTEXT_BYTES = 1 << 30  # what the driver, a CUDA context and NCCL take before a rank can look
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,27 +30,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--set", action="append", default=[], metavar="PATH=VALUE", help="any other option"
     )
     parser.add_argument("--sm", metavar="MAJOR.MINOR", help="or cpu (default: this machine's)")
+    parser.add_argument(
+        "--gpu-memory", metavar="GB", help="also plan the memory of such a GPU; or as in 143771MiB"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     flags = {option: getattr(args, option) for option in _SIZES}
     flags["enable_attention_dp"] = args.attention_dp
+    memory = None if args.gpu_memory is None else machine.parse_memory(args.gpu_memory)
     try:
         options = Options.load(args.config, flags, args.set)
         mode = routing.read_mode(options.modeling_v2)
         arch = machine.local_arch() if args.sm is None else machine.parse_arch(args.sm)
-        config = ModelConfig.load(locate(args.model))
+        if memory and args.sm is None and arch == "cpu":
+            arch = limits.GPU_ARCHS[0]  # a plan is the same on each
+        directory = locate(args.model)
+        config = ModelConfig.load(directory)
         deployment = options.deployment(config, arch, locate)
     except ConfigError as error:
         print(f"no target matches: {error}", file=sys.stderr)
         return 1
+    if memory and arch == "cpu":
+        raise ConfigError("--gpu-memory plans for a GPU, but --sm is cpu")
     decision = routing.route(deployment)
     print(f"architecture: {config.architecture}")
     if deployment.drafter:
         print(f"drafter: {deployment.drafter}")
     print(decision.explanation())
-    if decision.target is None:
-        return 1
-    if mode == "off":
+    if decision.target is not None and mode == "off":
         print(f"routing is off: set {routing.MODE_VARIABLE}=require to serve through this target")
-    return 0
+    fits = True
+    if memory and all(criterion.met for criterion in decision.shared):
+        plan = MemoryPlan(directory, options, deployment, max(0, memory - _CONTEXT_BYTES))
+        print(f"memory of a rank, with {_CONTEXT_BYTES / 1e9:.2f} of {memory / 1e9:.2f} GB", end="")
+        print(" left to CUDA and NCCL:", plan.table(), sep="\n")
+        fits = plan.fits
+        print(f"it fits, with max_seq_len {plan.max_seq_len}" if fits else plan.refusal())
+    return 0 if decision.target is not None and fits else 1

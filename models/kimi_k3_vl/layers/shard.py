@@ -1,5 +1,7 @@
 """Reading one rank's slices of the published tensors."""
 
+import logging
+import time
 from collections.abc import Sequence
 
 import torch
@@ -8,11 +10,15 @@ from torch import Tensor
 
 from kimi_k3_vl.checkpoint import WeightSource
 from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.footprint import Footprint
 from kimi_k3_vl.ops.mailbox import share_of
 from kimi_k3_vl.ops.mxfp4 import Experts, to_blocks
 from kimi_k3_vl.tensor_table import MX_GROUP, mxfp4_tensors, text_tensors
 
 _EXPERT_WEIGHTS_AT_ONCE = 1 << 28  # bounds the scratch memory of repacking
+_REPORT_SECONDS = 5.0
+
+logger = logging.getLogger(__name__)
 
 
 class Shard:
@@ -25,6 +31,8 @@ class Shard:
         self.rank, self.size = rank, deployment.mapping.tp_size
         self.dtype: torch.dtype = getattr(torch, deployment.dtype)
         self._source = source
+        shown = rank == 0 and device.type != "meta"
+        self._progress = _Progress(Footprint(deployment).weights(), shown)
         self._table = {entry[0]: entry[1:] for entry in text_tensors(self.config, experts=False)}
         moe_tp, moe_ep = deployment.mapping.expert_split
         self.experts = _part(self.config.num_experts, rank % moe_ep, moe_ep)
@@ -35,7 +43,7 @@ class Shard:
         name = self.config.tensor_prefix + name
         shape, stored = self._table[name]
         tensor = self._source.read(name, shape, self.device, stored, index)
-        return tensor.to(self.dtype) if stored == torch.bfloat16 else tensor
+        return self._progress.count(tensor.to(self.dtype) if stored == torch.bfloat16 else tensor)
 
     def heads(self, name: str, axis: int = 0) -> Tensor:
         """This rank's heads, along an axis that the ranks divide exactly."""
@@ -57,7 +65,7 @@ class Shard:
         latent, width = self.config.latent_size, self.config.expert_width
         inner = self._expert_slice
         at_once = max(1, _EXPERT_WEIGHTS_AT_ONCE // (latent * len(inner)))
-        batches = []
+        whole: list[Tensor] = []
         for start in range(0, len(self.experts), at_once):
             ids = self.experts[start : start + at_once]
             names = [f"{self.config.tensor_prefix}{name}.{expert}" for expert in ids]
@@ -66,10 +74,12 @@ class Shard:
                 for matrix in ("w1", "w3")
             )
             down = self._blocks(names, "w2", (latent, width), range(latent), inner)
-            batches.append(Experts.from_blocks(torch.stack([gate, up], 1), down))
-        return Experts(
-            torch.cat([b.gate_up for b in batches]), torch.cat([b.down for b in batches])
-        )
+            batch = Experts.from_blocks(torch.stack([gate, up], 1), down)
+            parts = batch.gate_up, batch.down
+            whole = whole or [x.new_empty(len(self.experts), *x.shape[1:]) for x in parts]
+            for place, part in zip(whole, parts, strict=True):
+                place[start : start + at_once] = self._progress.count(part)
+        return Experts(*whole)
 
     def _blocks(
         self, experts: Sequence[str], matrix: str, shape: tuple[int, int], rows: range,
@@ -88,6 +98,25 @@ class Shard:
 
     def _length(self, name: str, axis: int) -> int:
         return self._table[self.config.tensor_prefix + name][0][axis]
+
+
+class _Progress:
+    """Logs how much of a rank's weights has been read, every few seconds."""
+
+    def __init__(self, total: int, shown: bool) -> None:
+        self._total, self._shown, self._done = total, shown, 0
+        self._start = self._reported = time.monotonic()
+
+    def count(self, tensor: Tensor) -> Tensor:
+        self._done = min(self._total, self._done + tensor.nbytes)
+        now = time.monotonic()
+        if self._shown and self._done and now - self._reported > _REPORT_SECONDS:
+            self._reported, rate = now, self._done / (now - self._start)
+            logger.info(
+                "rank 0 has read %.1f of %.1f GB at %.2f GB/s; about %.0f s are left",
+                self._done / 1e9, self._total / 1e9, rate / 1e9, (self._total - self._done) / rate,
+            )  # fmt: skip
+        return tensor
 
 
 def pad_to(x: Tensor, length: int, axis: int = 0) -> Tensor:

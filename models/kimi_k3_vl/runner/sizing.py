@@ -1,47 +1,29 @@
 """How many slots and pages a rank's pools get."""
 
-from kimi_k3_vl.config import ConfigError
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
-from kimi_k3_vl.options import Options
-from kimi_k3_vl.runner.caches import CacheLayout
-from kimi_k3_vl.runner.plan import Limits, pages_for
+import logging
+from pathlib import Path
 
-# The default for the pages of all ranks together, where they share a CPU or a GPU.
-SHARED_DEVICE_BYTES = 2 << 30
+from kimi_k3_vl import machine
+from kimi_k3_vl.config import ConfigError
+from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.memory_plan import MemoryPlan
+from kimi_k3_vl.options import Options
+from kimi_k3_vl.runner.plan import Limits
+
+logger = logging.getLogger(__name__)
 
 
 def choose_limits(
-    options: Options, deployment: Deployment, ranks_per_device: int, free_bytes: int | None
+    directory: Path, options: Options, deployment: Deployment, ranks: int, free_bytes: int | None
 ) -> Limits:
-    """`free_bytes` is the free memory of the fullest GPU, or None on a CPU."""
-    layout, cache = CacheLayout(deployment), options.kv_cache_config
-    slots = min(options.max_batch_size, options.max_num_tokens)
-    snapshots = (cache.max_state_snapshots or max(8, 2 * slots)) if deployment.block_reuse else 0
-    states = slots + snapshots
-    longest = options.max_seq_len or deployment.config.max_positions
-    pages, remedy = states * pages_for(longest), "raise kv_cache_config.max_tokens"
-    if cache.max_tokens:
-        pages = min(pages, pages_for(cache.max_tokens))
-    elif ranks_per_device > 1 or free_bytes is None:
-        default = SHARED_DEVICE_BYTES // ranks_per_device // layout.page_bytes
-        pages = min(pages, max(default, pages_for(options.max_seq_len or 1)))
+    """For `ranks` ranks on a device, before they load. `free_bytes` is None on a CPU."""
+    plan = MemoryPlan(directory, options, deployment, free_bytes, ranks)
     if free_bytes is not None:
-        budget = int(free_bytes * cache.free_gpu_memory_fraction) // ranks_per_device
-        fitting = (budget - (1 + states) * layout.slot_bytes) // layout.page_bytes - 1
-        if fitting < pages:
-            pages = max(0, fitting)
-            size = "max_batch_size" + (
-                " or kv_cache_config.max_state_snapshots" if snapshots else ""
-            )
-            remedy = f"lower {size}, or raise kv_cache_config.free_gpu_memory_fraction"
-    capacity = pages * TOKENS_PER_PAGE
-    if capacity == 0:
+        logger.debug("the plan for %.2f GB of free memory:\n%s", free_bytes / 1e9, plan.table())
+    elif (weights := plan.fixed["weights"]) > (memory := machine.host_memory()):
         raise ConfigError(
-            f"the free GPU memory holds no cache beside {states} KDA states: {remedy}"
+            f"the weights need {weights / 1e9:.1f} GB, but this machine has {memory / 1e9:.1f} GB "
+            "and runs them on its CPU; `kimi-k3 explain --gpu-memory` shows what GPUs they need"
         )
-    if options.max_seq_len and options.max_seq_len > capacity:
-        raise ConfigError(
-            f"max_seq_len is {options.max_seq_len}, but the cache holds {capacity} tokens: "
-            f"lower max_seq_len, {remedy}"
-        )
-    return Limits(slots, pages, min(longest, capacity), options.max_num_tokens, snapshots)
+    plan.check()
+    return Limits(plan.slots, plan.pages, plan.max_seq_len, options.max_num_tokens, plan.snapshots)

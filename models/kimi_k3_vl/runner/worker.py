@@ -55,6 +55,8 @@ class Worker:
         self._vision: VisionEncoder | None = None
         self.steps = dict.fromkeys(("graph", "decode", "prefill", "mixed"), 0)
         with ranks.together(), self.on_device():
+            sharing, free = max(ranks.allgather(ranks.ranks_per_device)), self._free_bytes()
+            self.limits = choose_limits(setup.directory, options, deployment, sharing, free)
 
             def load(comm: Communicator) -> tuple[int, Model]:
                 if comm.rank == 0 and (vision := VisionConfig.of(deployment.config)):
@@ -64,8 +66,6 @@ class Worker:
 
             self.models = dict(ranks.run(load))
             self.name = next(iter(self.models.values())).name
-            sharing = max(ranks.allgather(ranks.ranks_per_device))
-            self.limits = choose_limits(options, deployment, sharing, self._free_bytes())
             self.layout = layout = CacheLayout(deployment)
             self.caches = {rank: layout.allocate(self.limits, device) for rank in self.models}
             self._inputs = Inputs(self.limits, layout.page_stride, device)

@@ -1,0 +1,140 @@
+"""The bytes that each part of one rank takes, from the configs alone. Imports no torch.
+
+Weights, slots and pages are exact. The rest are upper estimates.
+"""
+
+import math
+
+from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.limits import MXFP4_GROUP
+from kimi_k3_vl.options import CudaGraphConfig
+from kimi_k3_vl.vision_config import VisionConfig
+
+_FP32 = 4
+_MXFP4_BLOCK_BYTES = MXFP4_GROUP // 2 + 1
+_SMALL_ROWS, _WIDE_ROWS = 8, 64  # of the targets' two sets of exchanges
+_GRAPH_BYTES_A_LAYER = 160 << 10  # what the driver keeps for a layer's launches in one graph
+_SAMPLER_COPIES = 16  # of the logits: sorting them and summing in fp64 is the worst case
+_TOWER_SPAN = 4096  # patches that pass through a block's projections together
+
+
+class Footprint:
+    """Of the rank that holds the most."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        config = self._config = deployment.config
+        self._ranks = deployment.mapping.tp_size
+        self._item = _FP32 if deployment.dtype == "float32" else 2
+        self._kda_heads = config.kda_heads // self._ranks
+        self._mla_heads = config.mla_heads // self._ranks
+        self._kda_layers = sum(config.is_kda)
+        self._mla_layers = config.num_layers - self._kda_layers
+        self._latents = config.q_rank + config.kv_rank + config.rope_dim
+        moe_tp, moe_ep = deployment.mapping.expert_split
+        self._experts = math.ceil(config.num_experts / moe_ep)
+        self._expert_blocks = math.ceil(config.expert_width // MXFP4_GROUP / moe_tp)
+
+    def weights(self) -> int:
+        config, hidden = self._config, self._config.hidden_size
+        dense_layers = min(config.dense_layers, config.num_layers)
+        return (
+            self._item * hidden * (config.vocab_size + 1 + self._share(config.vocab_size))
+            + config.num_layers * 2 * hidden * (_FP32 + self._item)
+            + self._kda_layers * self._kda()
+            + self._mla_layers * self._mla()
+            + dense_layers * self._mlp(config.dense_width)
+            + (config.num_layers - dense_layers) * self._moe()
+        )
+
+    def slot(self) -> int:
+        """One request's state and convolution window in every KDA layer."""
+        dim, taps = self._config.kda_head_dim, self._config.conv_taps
+        parts = dim * _FP32, 3 * (taps - 1) * self._item
+        return self._kda_layers * sum(_round_up(self._kda_heads * dim * p, 16) for p in parts)
+
+    def page(self) -> int:
+        row = self._config.kv_rank + self._config.rope_dim
+        return max(1, self._mla_layers) * TOKENS_PER_PAGE * row * self._item
+
+    def workspaces(self) -> int:
+        """The buffers of the decode path's exchanges."""
+        config = self._config
+
+        def padded(*widths: int) -> int:
+            return self._ranks * sum(map(self._share, widths))
+
+        gathered = _FP32 * padded(config.vocab_size, config.latent_size, config.num_experts)
+        gathered += self._item * padded(self._latents)
+        reduced = config.hidden_size, config.hidden_size, config.latent_size
+        return (_SMALL_ROWS + _WIDE_ROWS) * gathered + self._item * (
+            _SMALL_ROWS * self._ranks * sum(reduced) + 2 * _WIDE_ROWS * padded(*reduced)
+        )
+
+    def activations(self, tokens: int, requests: int) -> int:
+        """The peak of a step, with its sampling."""
+        config = self._config
+        routed = config.top_k * (config.latent_size + MXFP4_GROUP * self._expert_blocks)
+        each = self._item * ((config.num_snapshots + 5) * config.hidden_size + routed)
+        each += 2 * _FP32 * (config.latent_size + config.num_experts)
+        return tokens * each + _SAMPLER_COPIES * self._logits(requests)
+
+    def graphs(self, settings: CudaGraphConfig | None, requests: int) -> int:
+        """Each keeps its launches and its logits. They share the activations of the largest."""
+        if settings is None or settings.batch_sizes == []:
+            return 0
+        sizes = settings.batch_sizes
+        rows = min(requests, max(sizes or [settings.max_batch_size or _WIDE_ROWS]))
+        count = len(sizes) if sizes else min(rows, 8) + rows // 8
+        each = _GRAPH_BYTES_A_LAYER * self._config.num_layers + self._logits(rows)
+        return count * each + self.activations(rows, 0)
+
+    def tower(self, vision: VisionConfig) -> int:
+        width, inner = vision.width, vision.heads * vision.head_dim
+        block = width * (2 + 4 * inner + 2 * vision.mlp_width)
+        embedding = width * (3 * vision.patch**2 + math.prod(vision.table_shape) + 1)
+        projector = 4 * width * (4 * width + vision.text_width) + vision.text_width
+        return self._item * (embedding + vision.num_layers * block + projector)
+
+    def image(self, vision: VisionConfig, patches: int) -> int:
+        """The peak of encoding one image."""
+        inner = vision.heads * vision.head_dim
+        kept = max(4 * vision.width, 2 * (vision.width + inner), vision.width + vision.text_width)
+        passing = 8 * max(vision.mlp_width, 2 * inner, 3 * vision.patch**2)
+        return self._item * (patches * kept + min(patches, _TOWER_SPAN) * passing)
+
+    def _kda(self) -> int:
+        config, heads, dim = self._config, self._kda_heads, self._config.kda_head_dim
+        rows = _round_up(4 * heads * dim + dim + heads, 8) + heads * dim
+        vectors = heads * dim * (3 * config.conv_taps + 1) + heads + dim
+        return self._item * (rows * config.hidden_size + heads * dim * dim) + _FP32 * vectors
+
+    def _mla(self) -> int:
+        config, heads = self._config, self._mla_heads
+        rows = self._share(self._latents) + 2 * heads * config.v_dim
+        queries = config.q_rank * (1 + heads * (config.nope_dim + config.rope_dim))
+        keys_and_values = config.kv_rank * (1 + heads * (config.nope_dim + config.v_dim))
+        return self._item * (rows * config.hidden_size + queries + keys_and_values)
+
+    def _mlp(self, width: int) -> int:
+        return self._item * 3 * self._share(width) * self._config.hidden_size
+
+    def _moe(self) -> int:
+        config, latent = self._config, self._share(self._config.latent_size)
+        rows = 2 * latent + self._share(config.num_experts)
+        blocks = 3 * self._experts * self._expert_blocks * config.latent_size
+        return (
+            self._item * (rows * config.hidden_size + latent)
+            + _FP32 * config.num_experts
+            + self._mlp(config.shared_width)
+            + _MXFP4_BLOCK_BYTES * blocks
+        )
+
+    def _logits(self, rows: int) -> int:
+        return _FP32 * rows * self._config.vocab_size
+
+    def _share(self, width: int) -> int:
+        return _round_up(width, 8 * self._ranks) // self._ranks
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
