@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +84,9 @@ class ModelConfig:
     @property
     def num_snapshots(self) -> int:
         return math.ceil(self.num_layers / self.attn_res_block_size)
+
+    def first_layers(self, count: int) -> "ModelConfig":
+        return replace(self, is_kda=self.is_kda[:count])
 
     @classmethod
     def load(cls, directory: str | Path) -> "ModelConfig":
