@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,7 +41,7 @@ def checked_call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if want is not None:
         op.compare(got, want)
     for name in op.MUTATES:
-        for pair in zip(_tensors(given.get(name)), _tensors(copies.get(name)), strict=True):
+        for pair in zip(tensors_in(given.get(name)), tensors_in(copies.get(name)), strict=True):
             Op.compare(op, *pair)
     return got
 
@@ -51,10 +51,10 @@ def cell_arguments(op: Op, cell: Cell, device: torch.device, seed: int = 0) -> d
     return op.example(Draw(device, generator), **cell.spec)
 
 
-def cell_kernels() -> set[Kernel]:
-    """What the cells of all ops launch."""
+def cell_kernels(ops: Iterable[Op] | None = None) -> set[Kernel]:
+    """What the cells of these ops, or of all, launch."""
     with recording() as launched:
-        for op in all_ops():
+        for op in all_ops() if ops is None else ops:
             for cell in op.CELLS:
                 op(**cell_arguments(op, cell, torch.device("meta")))
     return set(launched)
@@ -70,14 +70,14 @@ def _copy(value: Any) -> Any:
     return value
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list) and isinstance(value[0], Tensor):
         yield torch.stack(value)
     elif isinstance(value, list):
         for item in value:
-            yield from _tensors(item)
+            yield from tensors_in(item)
     elif dataclasses.is_dataclass(value):
         for item in vars(value).values():
-            yield from _tensors(item)
+            yield from tensors_in(item)
