@@ -16,10 +16,13 @@ KIMI_K3 := $(PYTHON) -m kimi_k3_vl.cli.main
 run: $(SETUP)
 	$(PYTHON) examples/first_run.py
 
+# A process for each core, since the tests' tensors are too small to share among threads.
+WORKERS := --numprocesses auto --maxprocesses 8 --dist worksteal
 test: export CUDA_VISIBLE_DEVICES :=
+test: export OMP_NUM_THREADS := 1
 test: $(SETUP)
 	$(KIMI_K3) test-list --context l0_cpu --output build/l0_cpu.txt
-	$(PYTHON) -m pytest --test-list build/l0_cpu.txt --check-lists $(PYTEST_ARGS)
+	$(PYTHON) -m pytest --test-list build/l0_cpu.txt --check-lists $(WORKERS) $(PYTEST_ARGS)
 
 test-gpu: $(SETUP)
 	$(KIMI_K3) test-list --gpu --output build/l0_gpu.txt

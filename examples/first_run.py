@@ -17,7 +17,6 @@ from kimi_k3_vl.cli.client import Client
 CONFIG = Path(__file__).with_name("tp16_moetp4ep4.yaml")
 ENVIRONMENT = {
     "TRTLLM_MODELING_V2": "require",
-    "CUDA_VISIBLE_DEVICES": "",  # on a GPU the kernels would be compiled first, which needs nvcc
     "OMP_NUM_THREADS": "1",  # a rank's tensors are too small to share among threads
 }
 WEATHER_TOOL = {
@@ -65,8 +64,9 @@ def converse(client: Client) -> None:
 
 
 def main() -> None:
+    # fp32 runs on the CPU, which is quicker at it than at bf16. A GPU would need nvcc first.
     arguments = ["serve", "demo", "--config", os.path.relpath(CONFIG)]
-    arguments += ["--set", "stream_interval=1", "--port", "0"]
+    arguments += ["--set", "dtype=float32", "--set", "stream_interval=1", "--port", "0"]
     print("TRTLLM_MODELING_V2=require kimi-k3", *arguments, flush=True)
     server = subprocess.Popen(
         [sys.executable, "-m", "kimi_k3_vl.cli.main", *arguments],

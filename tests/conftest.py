@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -13,3 +15,7 @@ def pytest_collection_modifyitems(items):
         if (needed := collected.gpus_needed(item)) > present:
             reason = "needs a CUDA GPU" if needed == 1 else f"needs {needed} GPUs"
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through torch and every test
