@@ -15,6 +15,7 @@ _MXFP4_BLOCK_BYTES = MXFP4_GROUP // 2 + 1
 _SMALL_ROWS, _WIDE_ROWS = 8, 64  # of the targets' two sets of exchanges
 _GRAPH_BYTES_A_LAYER = 160 << 10  # what the driver keeps for a layer's launches in one graph
 _SAMPLER_COPIES = 16  # of the logits: sorting them and summing in fp64 is the worst case
+_RECORD_PLANES = 6  # what a KDA layer keeps of a verified row, for each channel
 _TOWER_SPAN = 4096  # patches that pass through a block's projections together
 
 
@@ -23,7 +24,7 @@ class Footprint:
 
     def __init__(self, deployment: Deployment) -> None:
         config = self._config = deployment.config
-        self._ranks = deployment.mapping.tp_size
+        self._ranks, self._drafter = deployment.mapping.tp_size, deployment.drafter
         self._item = _FP32 if deployment.dtype == "float32" else 2
         self._kda_heads = config.kda_heads // self._ranks
         self._mla_heads = config.mla_heads // self._ranks
@@ -53,21 +54,33 @@ class Footprint:
         return self._kda_layers * sum(_round_up(self._kda_heads * dim * p, 16) for p in parts)
 
     def page(self) -> int:
-        row = self._config.kv_rank + self._config.rope_dim
-        return max(1, self._mla_layers) * TOKENS_PER_PAGE * row * self._item
+        """The rows of every MLA layer, and the drafter's keys and values."""
+        row = max(1, self._mla_layers) * (self._config.kv_rank + self._config.rope_dim)
+        if drafter := self._drafter:
+            row += len(drafter.sights) * 2 * drafter.local_heads(self._ranks)[1] * drafter.head_dim
+        return TOKENS_PER_PAGE * row * self._item
 
     def workspaces(self) -> int:
         """The buffers of the decode path's exchanges."""
         config = self._config
+        shares = sum(map(self._share, (config.vocab_size, config.latent_size, config.num_experts)))
+        gathered = self._ranks * (_FP32 * shares + self._item * self._share(self._latents))
+        reduced = 2 * self._reduction(config.hidden_size) + self._reduction(config.latent_size)
+        drafting = 3 * self._reduction(config.hidden_size) if self._drafter else 0
+        return (_SMALL_ROWS + _WIDE_ROWS) * gathered + reduced + drafting
 
-        def padded(*widths: int) -> int:
-            return self._ranks * sum(map(self._share, widths))
-
-        gathered = _FP32 * padded(config.vocab_size, config.latent_size, config.num_experts)
-        gathered += self._item * padded(self._latents)
-        reduced = config.hidden_size, config.hidden_size, config.latent_size
-        return (_SMALL_ROWS + _WIDE_ROWS) * gathered + self._item * (
-            _SMALL_ROWS * self._ranks * sum(reduced) + 2 * _WIDE_ROWS * padded(*reduced)
+    def drafter(self) -> int:
+        """Its weights. It has no embedding or head of its own."""
+        if not (drafter := self._drafter):
+            return 0
+        hidden, dim = drafter.hidden_size, drafter.head_dim
+        heads, kv_heads = drafter.local_heads(self._ranks)
+        # The rows of keys and values are held twice, and each layer has two norms.
+        rows = 2 * dim * (heads + 2 * kv_heads) + 3 * self._share(drafter.mlp_width) + 2
+        return self._item * (
+            len(drafter.sights) * (rows * hidden + 2 * dim)
+            + (self._share(len(drafter.taps) * hidden) + 2) * hidden
+            + (drafter.vocab_size + self._share(drafter.vocab_size)) * drafter.markov_rank
         )
 
     def activations(self, tokens: int, requests: int) -> int:
@@ -76,7 +89,13 @@ class Footprint:
         routed = config.top_k * (config.latent_size + MXFP4_GROUP * self._expert_blocks)
         each = self._item * ((config.num_snapshots + 5) * config.hidden_size + routed)
         each += 2 * _FP32 * (config.latent_size + config.num_experts)
-        return tokens * each + _SAMPLER_COPIES * self._logits(requests)
+        verifying = 0
+        if drafter := self._drafter:
+            each += self._item * len(drafter.taps) * config.hidden_size
+            record = _RECORD_PLANES * _FP32 * self._kda_heads * config.kda_head_dim
+            rows = requests * drafter.reach
+            verifying = rows * self._kda_layers * record + self._logits(2 * rows)
+        return tokens * each + verifying + _SAMPLER_COPIES * self._logits(requests)
 
     def graphs(self, settings: CudaGraphConfig | None, requests: int) -> int:
         """Each keeps its launches and its logits. They share the activations of the largest."""
@@ -86,6 +105,8 @@ class Footprint:
         rows = min(requests, max(sizes or [settings.max_batch_size or _WIDE_ROWS]))
         count = len(sizes) if sizes else min(rows, 8) + rows // 8
         each = _GRAPH_BYTES_A_LAYER * self._config.num_layers + self._logits(rows)
+        if self._drafter:  # Each size has a second graph, which verifies and drafts.
+            return 2 * count * each + self.activations(rows * self._drafter.reach, rows)
         return count * each + self.activations(rows, 0)
 
     def tower(self, vision: VisionConfig) -> int:
@@ -127,6 +148,12 @@ class Footprint:
             + _FP32 * config.num_experts
             + self._mlp(config.shared_width)
             + _MXFP4_BLOCK_BYTES * blocks
+        )
+
+    def _reduction(self, width: int) -> int:
+        """A small step sends whole rows to every rank, and a wide one sends shares twice."""
+        return (
+            self._item * self._ranks * (_SMALL_ROWS * width + 2 * _WIDE_ROWS * self._share(width))
         )
 
     def _logits(self, rows: int) -> int:

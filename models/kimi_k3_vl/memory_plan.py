@@ -46,11 +46,12 @@ class MemoryPlan:
         rank, options = self._rank, self.options
         parts = {
             "weights": rank.weights(),
+            "drafter": rank.drafter(),
             "workspaces": rank.workspaces(),
             "CUDA graphs": rank.graphs(options.cuda_graph_config, self.slots),
             "activations": rank.activations(options.max_num_tokens, self.slots),
         }
-        parts = {name: self.ranks * size for name, size in parts.items()}
+        parts = {name: self.ranks * size for name, size in parts.items() if size}
         if vision := VisionConfig.of(self.deployment.config):
             parts["vision tower"] = rank.tower(vision)
             if (self.directory / "preprocessor_config.json").exists():
