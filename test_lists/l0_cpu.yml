@@ -11,6 +11,7 @@ l0_cpu:
   - tests/test_images.py TIMEOUT (2)
   - tests/test_checkpoint.py TIMEOUT (2)
   - tests/test_tensor_files.py -m "not gpu" TIMEOUT (2)
+  - tests/test_packaging.py TIMEOUT (2)
   - tests/chat TIMEOUT (2)
   - tests/csrc TIMEOUT (2)
   - tests/memory -m "not gpu" TIMEOUT (2)

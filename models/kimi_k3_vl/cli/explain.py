@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
     fits = True
     if memory and all(criterion.met for criterion in decision.shared):
         plan = MemoryPlan(directory, options, deployment, max(0, memory - _CONTEXT_BYTES))
-        print(f"memory of a rank, with {_CONTEXT_BYTES / 1e9:.2f} of {memory / 1e9:.2f} GB", end="")
-        print(" left to CUDA and NCCL:", plan.table(), sep="\n")
+        share = f"{_CONTEXT_BYTES / 1e9:.2f} of {memory / 1e9:.2f} GB"
+        print(f"memory of a rank, with {share} left to CUDA and NCCL:\n{plan.table()}")
         fits = plan.fits
         print(f"it fits, with max_seq_len {plan.max_seq_len}" if fits else plan.refusal())
     return 0 if decision.target is not None and fits else 1

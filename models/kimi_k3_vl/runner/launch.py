@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import importlib
 import logging
 import os
 import signal
@@ -16,7 +17,7 @@ from kimi_k3_vl import limits, routing
 from kimi_k3_vl.checkpoint import WeightSource
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.demo import locate
-from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.memory_plan import MemoryPlan
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.ranks import InProcessRanks, LoopbackRank
 from kimi_k3_vl.runner.worker import Setup, Worker
@@ -43,6 +44,13 @@ def join_world(model: str | Path, options: Options) -> "World | None":
     variable = next((name for name in _SIZE_VARIABLES if os.environ.get(name, "").isdigit()), None)
     if variable is None or int(os.environ[variable]) <= 1:
         return None
+    try:
+        importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError):
+        raise ConfigError(
+            f"{variable} is {os.environ[variable]}, but mpi4py finds no MPI library: put your "
+            "cluster's on LD_LIBRARY_PATH, or run `pip install mpich`"
+        ) from None
     from kimi_k3_vl.runner.mpi import World
 
     world = World()
@@ -71,7 +79,8 @@ def make_setup(directory: Path, options: Options) -> Setup:
         arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
     deployment = options.deployment(ModelConfig.load(directory), arch, locate)
     model_class = routing.resolve(deployment, routing.read_mode(options.modeling_v2))
-    _check_supported(options, deployment)
+    limits.check(deployment)
+    MemoryPlan(directory, options, deployment, free=None).check()  # what no memory would allow
     return Setup(directory, options, deployment, model_class)
 
 
@@ -139,12 +148,3 @@ def _follow(world: "World") -> NoReturn:
                 worker.run(plan)
             worker.close()
     sys.exit(0)
-
-
-def _check_supported(options: Options, deployment: Deployment) -> None:
-    limits.check(deployment)
-    if (options.max_seq_len or 0) > (most := deployment.config.max_positions):
-        raise ConfigError(
-            f"option max_seq_len is {options.max_seq_len}: the checkpoint's "
-            f"max_position_embeddings is {most}"
-        )
