@@ -84,7 +84,10 @@ def test_a_matching_deployment_gets_its_target(mode, changes, name):
         ({"tp_size": 8, "moe_tp_size": 2}, "tensor_parallel_size is 8; set it to 16"),
         ({"num_experts": 34}, "num_experts is 34; use a checkpoint in which it is a multiple of 4"),
         ({"expert_width": 160}, "moe_intermediate_size is 160; .* a multiple of 128"),
-        ({"speculation": "DSpark"}, "decoding_type is DSpark; remove speculative_config"),
+        (
+            {"speculation": "DSpark", "moe_tp_size": 16, "moe_ep_size": 1},
+            "decoding_type is DSpark; set moe_tensor_parallel_size and .* to 4",
+        ),
     ],
 )
 def test_what_only_a_target_refuses_runs_the_generic_model_under_auto(changes, reason, caplog):

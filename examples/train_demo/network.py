@@ -58,6 +58,7 @@ class Network:
     def __init__(self, config: ModelConfig, weights: dict[str, Tensor]) -> None:
         self.config, self.tower, self.weights = narrow(config), VisionConfig.of(config), weights
         self.loads: dict[str, Tensor] = {}  # each router's bias, and how often each expert won
+        self.mixtures: list[Tensor] = []  # the last pass's tap after each layer
         device = next(iter(weights.values())).device
         turns = _rotary(GRID, GRID, self.tower.head_dim, device)
         self._turns = turns[:, None]
@@ -76,9 +77,9 @@ class Network:
             batch["ids"].where(is_text, batch["features"] + config.vocab_size), table
         )
         snapshots: list[Tensor] = []
+        x, self.mixtures = prefix, []
         for index, is_kda in enumerate(config.is_kda):
             layer = f"{root}.layers.{index}"
-            x = self.mix([*snapshots, prefix], f"{layer}.self_attention_res")
             x = self.norm(x, f"{layer}.input_layernorm")
             out = (self.kda if is_kda else self.mla)(x, f"{layer}.self_attn")
             if index % config.attn_res_block_size == 0:
@@ -92,8 +93,11 @@ class Network:
                 prefix = prefix + self.glu(x, f"{layer}.mlp")
             else:
                 prefix = prefix + self.moe(x, f"{layer}.block_sparse_moe")
-        x = self.norm(self.mix([*snapshots, prefix], f"{root}.output_attn_res"), f"{root}.norm")
-        return self.linear(x, "language_model.lm_head"), means
+            last = index + 1 == config.num_layers
+            site = "output_attn_res" if last else f"layers.{index + 1}.self_attention_res"
+            x = self.mix([*snapshots, prefix], f"{root}.{site}")
+            self.mixtures.append(x.detach())
+        return self.linear(self.norm(x, f"{root}.norm"), "language_model.lm_head"), means
 
     def linear(self, x: Tensor, name: str) -> Tensor:
         return F.linear(x, self.weights[f"{name}.weight"].flatten(1))
@@ -104,8 +108,6 @@ class Network:
         return normed.bfloat16() if torch.is_autocast_enabled(x.device.type) else normed
 
     def mix(self, sources: list[Tensor], site: str) -> Tensor:
-        if len(sources) == 1:
-            return sources[0]
         query = self.weights[f"{site}_norm.weight"] * self.weights[f"{site}_proj.weight"][0]
         stack = torch.stack(sources)
         scores = (F.rms_norm(stack, query.shape, eps=self.config.eps) * query).sum(-1, keepdim=True)

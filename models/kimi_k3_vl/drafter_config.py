@@ -11,6 +11,7 @@ from kimi_k3_vl.config import ConfigError, ModelConfig, Section, read_json
 
 STREAM_VARIABLE = "KIMI_K3_AUX_ATTN_RES_STREAM"
 MOST_DRAFTS = 15  # a target verifies at most 16 rows of a request
+LONGEST_BLOCK = 64  # a padding request has one page
 USUAL_DRAFTS = 7  # with the anchor, the 8 rows that the narrowest kernels take
 
 _FLAT = {"DFlashDraftModel": "DFlash", "DSparkDraftModel": "DSpark", "Qwen3DSparkModel": "DSpark"}
@@ -156,6 +157,8 @@ class DrafterConfig:
         sights = _sights(body, fields)
         # A shorter block gives the first rows of the trained one only if no row sees a later one.
         block = drafts + first_slot if all(sight.causal for sight in sights) else trained
+        if block > LONGEST_BLOCK:
+            raise fields.error("block_size", trained, f"at most {LONGEST_BLOCK} is implemented")
         rank = fields.count("markov_rank", least=0) if fields.get("markov_rank") else 0
         confidence = hidden + rank * fields.flag("confidence_head_with_markov", False)
         return cls(

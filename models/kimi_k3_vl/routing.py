@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from kimi_k3_vl import limits
 from kimi_k3_vl.config import ConfigError
@@ -87,6 +88,13 @@ def resolve(deployment: Deployment, mode: str) -> type:
             )
         logger.warning("Running the generic model, because %s", decision.refusal())
     return importlib.import_module("kimi_k3_vl.layers.model").KimiK3
+
+
+def drafter_class(model_class: Any) -> type:
+    """The drafter that goes with what `resolve` returned."""
+    if model_class.name in TARGETS:
+        return _module(model_class.name, "spec_worker").SpecWorker
+    return importlib.import_module("kimi_k3_vl.layers.drafter").Drafter
 
 
 def target_mapping(name: str) -> Mapping:

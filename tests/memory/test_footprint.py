@@ -12,7 +12,9 @@ from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.checkpoint import SyntheticWeights
 from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.drafter_config import DrafterConfig
 from kimi_k3_vl.footprint import Footprint
+from kimi_k3_vl.layers.drafter import Drafter
 from kimi_k3_vl.layers.model import KimiK3
 from kimi_k3_vl.layers.vision import VisionEncoder
 from kimi_k3_vl.loopback import Loopback
@@ -24,7 +26,7 @@ from kimi_k3_vl.vision_config import VisionConfig
 from tests import oracle
 from tests.memory.allocations import META, Allocations
 
-REAL = ModelConfig.load(REAL_SIZE)
+REAL, TINY = ModelConfig.load(REAL_SIZE), ModelConfig.load(oracle.HERE / "tiny")
 FEW = dataclasses.replace(REAL, is_kda=(True, False, True))  # dense, then two with experts
 TOWER = VisionConfig(0, 14, (64, 64), 1024, 27, 12, 128, 4096, 7168, 1e-5)  # the published one
 COUNTERS = 8192  # bytes of offsets, arrival counts and lookup tables, which the footprint omits
@@ -71,6 +73,17 @@ def test_a_targets_workspaces_and_the_peak_of_a_chunk_are_bounded_closely(target
     with Allocations() as seen:
         model.forward(batch, caches)
     assert seen.peak <= footprint.activations(8192, 0) <= 1.6 * seen.peak
+
+
+@pytest.mark.parametrize(("case", "ranks"), [("dspark", 16), ("dflash", 2)])
+def test_a_drafters_weights_and_pages_are_exact(case, ranks):
+    config = DrafterConfig.load(oracle.HERE / "drafters" / case)
+    deployment = Deployment(TINY, Mapping(ranks), "cpu", speculation=config.kind, drafter=config)
+    footprint, like = Footprint(deployment), torch.empty(0, dtype=torch.bfloat16, device=META)
+    with Allocations() as seen:
+        drafter = Drafter(config, SyntheticWeights(TINY), Loopback(ranks, False), like, like, 1)
+    assert drafter.layers and 0 <= seen.live - footprint.drafter() <= COUNTERS
+    assert footprint.page() == CacheLayout(deployment).page_bytes
 
 
 def test_the_towers_weights_are_exact():

@@ -1,11 +1,13 @@
 """What the tests of the runner and the server share."""
 
 import math
+from types import SimpleNamespace
 
 import torch
 
 from kimi_k3_vl import LLM, SamplingParams
 from kimi_k3_vl.batch import KdaCache
+from kimi_k3_vl.layers.drafter import Drafter
 from kimi_k3_vl.runner.plan import RESERVED
 from kimi_k3_vl.runner.request import Request
 from tests import oracle
@@ -61,6 +63,31 @@ class Script:
     def advance(self, token):
         del self.tokens[0]
 
+    def fork(self):
+        return Script(self.tokens)
+
+
+def script_drafts(monkeypatch, length, device="cpu"):
+    """Drafters still run, but propose `script[position]`. Returns the script, to be filled in.
+
+    It is read on the device, so it also steers graphs that are captured after this call.
+    """
+    script, draft = torch.zeros(length, dtype=torch.int32, device=device), Drafter.draft
+
+    def scripted(self, anchors, cache, rows):
+        ids = draft(self, anchors, cache, rows)
+        ids[:, 1:] = script[rows.starts[:, None] + torch.arange(1, ids.shape[1], device=device)]
+        return ids
+
+    monkeypatch.setattr(Drafter, "draft", scripted)
+    return script
+
+
+def write_script(script, tokens, wrong=()):
+    """The right tokens, except at the positions in `wrong`."""
+    spoilt = [token ^ (position in wrong) for position, token in enumerate(tokens)]
+    script[: len(tokens)] = script.new_tensor(spoilt)
+
 
 def assert_all_free(scheduler, limits):
     pools = scheduler.slots, scheduler.snapshots, scheduler.pages
@@ -75,6 +102,18 @@ def record_plans(engine):
     return plans
 
 
+def fake_graph(worker, plan):
+    """For a CPU. A replay runs the batch that was captured, from the same buffers."""
+    batch = worker._inputs.load(plan, whole_table=True)
+
+    class Captured:
+        def __iter__(self):
+            stages = worker._stages(plan.cycle, batch)
+            return ((SimpleNamespace(replay=lambda: None), result) for result in stages)
+
+    worker.graphs._captured[plan.cycle, len(plan.generations)] = Captured()
+
+
 def request_memory(worker):
     """Views of every slot and page of every rank, except the reserved ones."""
     for caches in worker.caches.values():
@@ -83,6 +122,8 @@ def request_memory(worker):
                 yield from (cache.state[RESERVED + 1 :], cache.conv[RESERVED + 1 :])
             elif cache.page_offset == 0:
                 yield cache.pages.unflatten(0, (1 + worker.limits.pages, -1))[RESERVED + 1 :]
+        if worker.cycles:
+            yield caches.draft.pages[RESERVED + 1 :]
 
 
 def fill_with_nan(worker):

@@ -1,7 +1,5 @@
 """The buffers that graphs replay from. Here a replay runs the batch that was captured."""
 
-from types import SimpleNamespace
-
 import torch
 
 from kimi_k3_vl.runner import inputs
@@ -12,17 +10,10 @@ from tests.runner import support
 from tests.runner.support import assert_continues_as_the_oracle, fp32_llm, greedy, prompt_ids
 
 
-def capture(worker, size):
-    batch = worker._inputs.load(Plan([], []).padded(size), whole_table=True)
-    logits = worker._forward(batch)
-    graph = SimpleNamespace(replay=lambda: logits.copy_(worker._forward(batch)))
-    worker.graphs._captured[size] = graph, logits
-
-
 def test_padded_replays_follow_their_requests_as_rows_move_and_pages_are_added():
     short, long = prompt_ids("tiny", "short"), prompt_ids("tiny", "long")
     with fp32_llm() as llm:
-        capture(llm.engine.worker, 4)
+        support.fake_graph(llm.engine.worker, Plan([], []).padded(4))
         support.fill_with_nan(llm.engine.worker)
         plain = [llm.engine.prepare(short, greedy(count))[0] for count in (2, 8)]
         (led,) = llm.engine.prepare(long[:126], greedy(5))
@@ -31,7 +22,7 @@ def test_padded_replays_follow_their_requests_as_rows_move_and_pages_are_added()
         assert llm.engine.worker.steps == {"graph": 7, "decode": 0, "prefill": 1, "mixed": 0}
         whole = llm.generate(long[:130], greedy(1)).outputs[0].generation_logits[0]
     for request in plain:
-        output = CompletionOutput.collect(0, tokens[request], chat=False)
+        output = CompletionOutput.collect(0, request, tokens[request])
         assert_continues_as_the_oracle(output, "tiny", "short")
     oracle.assert_rows_within(tokens[led][-1].logits, whole, oracle.FP32_LIMIT)
 

@@ -7,7 +7,7 @@ import torch
 
 from kimi_k3_vl import SamplingParams
 from kimi_k3_vl.runner.request import GenerationError
-from kimi_k3_vl.runner.sampler import Sample
+from kimi_k3_vl.runner.sampler import Sample, Turn, choose
 from tests.runner.support import make_request
 
 PROBABILITIES = [0.1, 0.4, 0.2, 0.3]
@@ -15,7 +15,9 @@ LOGITS = torch.tensor(PROBABILITIES).log() + 5
 
 
 def sample(logits, requests):
-    return list(map(Sample(logits, requests).result, range(len(requests))))
+    choice = choose(logits, [request and Turn(request) for request in requests])
+    results = Sample(choice, requests).results
+    return [next(results(row), None) for row in range(len(requests))]
 
 
 def draw(request, count=1, logits=LOGITS):

@@ -1,8 +1,9 @@
 import random
+from dataclasses import replace
 
 import pytest
 
-from kimi_k3_vl.runner.plan import RESERVED, Limits
+from kimi_k3_vl.runner.plan import RESERVED, Drafting, Limits
 from kimi_k3_vl.runner.scheduler import Scheduler
 from tests.runner.support import assert_all_free, make_request
 
@@ -58,30 +59,50 @@ def test_a_prompt_that_ends_a_page_waits_until_there_is_a_page_for_its_reply():
 
 
 class Machine:
-    """A model whose state is the tokens that it has read, and whose next token is their hash."""
+    """A model whose state is the tokens that it has read, and whose next token is their hash.
 
-    def __init__(self):
-        self.states, self.cache, self.sampled = {}, {}, []
+    A cycle keeps a random number of rows, and writes rubbish where the rest would go.
+    """
+
+    def __init__(self, limits, rng):
+        self.states, self.cache, self.carried = {}, {}, []
+        self.limits, self.rng = limits, rng
 
     def run(self, plan):
+        """Each row's new tokens."""
         for source, target in plan.restores:
             self.states[target] = self.states[source]
-        fed = [[self.sampled[source]] for source in plan.sources]
-        inputs = [row.tokens for row in plan.contexts] + (
-            fed or [r.tokens for r in plan.generations]
-        )
-        for row, tokens in zip(plan.rows, inputs, strict=True):
-            assert RESERVED not in (row.slot, *row.pages)
-            self.states[row.slot] = (self.states[row.slot] if row.cached else ()) + tuple(tokens)
-            for position, token in enumerate(tokens, row.cached):
-                self.cache[row.pages[position // 64], position % 64] = token
-        for row in plan.rows:
-            paged = tuple(self.cache[row.pages[p // 64], p % 64] for p in range(row.end))
-            assert paged == self.states[row.slot]
+        assert len(plan.sources) in (0, len(plan.generations))
+        rows = list(plan.rows)
+        for index, source in enumerate(plan.sources, len(plan.contexts)):
+            row, (token, dropped) = rows[index], self.carried[source]
+            rows[index] = replace(row, tokens=[token], cached=row.cached - dropped)
+        results = [self.advance(row, plan.width) for row in rows]
+        for row in rows:
+            state = self.states[row.slot]
+            assert state == tuple(self.cache[row.pages[p // 64], p % 64] for p in range(len(state)))
         for source, target in plan.saves:
             self.states[target] = self.states[source]
-        self.sampled = [next_token(self.states[row.slot]) for row in plan.rows]
-        return self.sampled
+        self.carried = [(tokens[-1], plan.width - len(tokens)) for tokens in results]
+        return results
+
+    def advance(self, row, width):
+        assert RESERVED not in (row.slot, *row.pages)
+        state = self.states[row.slot] if row.cached else ()
+        assert len(state) == row.cached
+        state += tuple(row.tokens if width == 1 else row.tokens[:1])
+        tokens, rubbish = [next_token(state)], ()
+        for _ in range(self.rng.randrange(width)):
+            if len(state) % 64 or not self.limits.snapshots:
+                state += (tokens[-1],)
+                tokens.append(next_token(state))
+        if width > 1:
+            rubbish = (None,) * (self.limits.drafting.reach - len(tokens))
+        for position, token in enumerate(state[row.cached :] + rubbish, row.cached):
+            assert position < self.limits.max_seq_len
+            self.cache[row.pages[position // 64], position % 64] = token
+        self.states[row.slot] = state
+        return tokens
 
 
 def next_token(tokens):
@@ -90,19 +111,22 @@ def next_token(tokens):
 
 def assert_accounted_for(scheduler, limits):
     seats = scheduler.running.values()
-    slots = [seat.slot for seat in seats] + [s for seat in seats for s in seat.saving.values()]
+    slots = [seat.slot for seat in seats]
+    slots += [step.snapshot for seat in seats for step in seat.pending if step.snapshot]
     slots += [*scheduler.slots.free, *scheduler.snapshots.free]
     assert sorted(slots) == list(range(1, 1 + limits.slots + limits.snapshots))
     pages = [*{page for seat in seats for page in seat.pages}, *scheduler.pages.free]
     assert sorted(pages) == list(range(1, 1 + limits.pages))
 
 
+@pytest.mark.parametrize("drafting", [None, Drafting(rows=8, reach=11, requests=3, threshold=4)])
 @pytest.mark.parametrize("seed", range(24))
-def test_under_random_load_every_row_finds_its_own_history_and_everything_is_freed(seed):
+def test_under_random_load_every_row_finds_its_own_history_and_everything_is_freed(seed, drafting):
     rng = random.Random(seed)
     chunked, overlap, snapshots = seed % 2 == 0, seed % 8 < 6, (0, 2, 8)[seed % 3]
-    limits = Limits(4, 6, 320, rng.choice([7, 70, 300]) if chunked else 200, snapshots)
-    scheduler, machine = Scheduler(limits, chunked), Machine()
+    budget = rng.choice([24 if drafting else 7, 70, 300]) if chunked else 200
+    limits = Limits(4, 5, 256, budget, snapshots, drafting)
+    scheduler, machine = Scheduler(limits, chunked), Machine(limits, rng)
     requests, flight = [], []
 
     def arrive():
@@ -111,16 +135,18 @@ def test_under_random_load_every_row_finds_its_own_history_and_everything_is_fre
             0, 70
         )
         tokens = tokens[:200] or [1]
-        requests.append(make_request(tokens, max_len=len(tokens) + rng.randint(1, 100)))
+        max_len = min(len(tokens) + rng.randint(1, 100), limits.max_seq_len)
+        requests.append(make_request(tokens, max_len))
         scheduler.add(requests[-1])
 
     def land():
-        for row, seat, token, is_sampled in flight:
+        for row, seat, tokens, is_sampled in flight:
             if scheduler.holds(seat):
-                scheduler.commit(seat, row.end)
-                if is_sampled:
-                    assert token == next_token(seat.request.tokens)
-                    seat.request.tokens.append(token)
+                known = seat.request.tokens
+                for token in tokens[: seat.request.max_len - len(known)] if is_sampled else ():
+                    assert token == next_token(known)
+                    known.append(token)
+                scheduler.commit(seat, len(known) - 1 if is_sampled else row.end)
                 if len(seat.request.tokens) == seat.request.max_len:
                     scheduler.remove(seat.request)
         flight.clear()
@@ -131,7 +157,7 @@ def test_under_random_load_every_row_finds_its_own_history_and_everything_is_fre
         plan, seats = scheduler.schedule()
         assert seats or flight
         assert sum(len(row.tokens) for row in plan.rows) <= limits.max_num_tokens
-        assert all(len(row.tokens) == 1 and row.cached for row in plan.generations)
+        assert all(len(row.tokens) == plan.width and row.cached for row in plan.generations)
         tokens = machine.run(plan) if seats else []
         land()
         flight += zip(plan.rows, seats, tokens, [not s.prefilling for s in seats], strict=True)
@@ -142,4 +168,5 @@ def test_under_random_load_every_row_finds_its_own_history_and_everything_is_fre
         assert_accounted_for(scheduler, limits)
     assert_all_free(scheduler, limits)
     assert scheduler.preemptions
+    assert bool(scheduler.acceptance.accepted) == bool(drafting)
     assert any(request.cached_tokens for request in requests) == bool(snapshots)

@@ -1,4 +1,4 @@
-"""`kimi-k3 bench`: the time of one rank's step, and what a server's clients see."""
+"""`kimi-k3 bench`: the time of a step and of its call sites, and what a server's clients see."""
 
 import argparse
 import asyncio
@@ -7,12 +7,15 @@ import os
 from pathlib import Path
 
 from kimi_k3_vl import routing
-from kimi_k3_vl.bench import REAL_SIZE
+from kimi_k3_vl.bench import REAL_SIZE, ops
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.demo import locate
 
 _COLUMNS = (
     "target", "step", "context", "ms", "floor_ms", "experts_per_layer", "launches", "resident_gb"
+)  # fmt: skip
+_CYCLE_COLUMNS = (
+    "target", "step", "context", "verify_ms", "cycle_ms", "ratio", "sampled_ms", "launches"
 )  # fmt: skip
 
 
@@ -21,7 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     step = benchmarks.add_parser("step", help="one rank's step, in loopback")
     step.add_argument("--target", required=True, choices=routing.TARGETS)
     step.add_argument(
-        "--steps", default="1x1,8x1", help="RxT is R requests of T tokens; RxT@N has a context of N"
+        "--steps",
+        help="RxT is R requests of T tokens; RxT@N has a context of N "
+        "(default: 1x1,8x1, or 1x8,8x8 with a drafter)",
+    )
+    step.add_argument(
+        "--drafter",
+        nargs="?",
+        const=REAL_SIZE / "drafter",
+        metavar="DIR",
+        help="time whole cycles, with random weights of this config (default: RedHatAI's shape)",
     )
     step.add_argument("--context", type=int, default=1024, help="tokens of each request")
     step.add_argument("--model", default=REAL_SIZE, metavar="DIR", help="another config's folder")
@@ -29,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--collectives", action="store_true", help="exchange as ranks without peer memory do"
     )
     step.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
+    ops.add_arguments(benchmarks.add_parser("ops", help="each call site of a step, beside torch"))
     serve = benchmarks.add_parser("serve", help="a running server, as streaming clients see it")
     serve.add_argument("--host", default="localhost")
     serve.add_argument("--port", type=int, default=8000)
@@ -45,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.json and not args.json.parent.is_dir():
         raise ConfigError(f"--json: there is no folder {args.json.parent}")
-    return _run_serve(args) if args.benchmark == "serve" else _run_step(args)
+    return {"step": _run_step, "ops": ops.run, "serve": _run_serve}[args.benchmark](args)
 
 
 def _run_serve(args: argparse.Namespace) -> int:
@@ -65,17 +78,22 @@ def _run_serve(args: argparse.Namespace) -> int:
 def _run_step(args: argparse.Namespace) -> int:
     import torch  # late, since the client of `bench serve` does not need it
 
-    from kimi_k3_vl.bench.step import RankBench, Shape
+    from kimi_k3_vl.bench.cycle import CycleBench, drafters_for
+    from kimi_k3_vl.bench.step import Shape
 
     config = ModelConfig.load(locate(args.model))
-    steps = [Shape.parse(text, args.context, config) for text in args.steps.split(",")]
+    texts = args.steps or ("1x8,8x8" if args.drafter else "1x1,8x1")
+    steps = [Shape.parse(text, args.context, config) for text in texts.split(",")]
+    drafters = args.drafter and list(drafters_for(locate(args.drafter), args.target, config, steps))
     if not torch.cuda.is_available():
         raise ConfigError("the benchmark needs a CUDA GPU; a real-size rank needs 110 GB of it")
     with torch.inference_mode():
-        rows = RankBench(args.target, config, peer_memory=not args.collectives).measure(steps)
-    print(*_COLUMNS, sep="\t")
+        bench = CycleBench(args.target, config, peer_memory=not args.collectives)
+        rows = bench.measure_cycles(steps, drafters) if drafters else bench.measure(steps)
+    columns = _CYCLE_COLUMNS if drafters else _COLUMNS
+    print(*columns, sep="\t")
     for row in rows:
-        print(*(row[column] for column in _COLUMNS), sep="\t")
+        print(*(row[column] for column in columns), sep="\t")
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1) + "\n")
     return 0

@@ -1,6 +1,7 @@
 """`kimi-k3 build`: compile kernels into the cache. Needs nvcc, but no GPU."""
 
 import argparse
+from dataclasses import replace
 
 import torch
 
@@ -9,6 +10,8 @@ from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.csrc import cache
 from kimi_k3_vl.demo import locate
 from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.drafter_config import DrafterConfig
+from kimi_k3_vl.layers.drafter import drafter_kernels
 from kimi_k3_vl.layers.dry_run import kernels_of
 from kimi_k3_vl.ops.check import cell_kernels
 from kimi_k3_vl.options import Options
@@ -19,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config", metavar="YAML", help="build for these options only (default: every target)"
     )
+    parser.add_argument(
+        "--drafter", metavar="DIR", help="also build for this drafter, if there is no --config"
+    )
     parser.add_argument("--cells", action="store_true", help="build for every op's certified cells")
     parser.add_argument("--sm", metavar="MAJOR.MINOR", help="9.0 or 10.0 (default: this machine's)")
 
@@ -26,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not (args.model or args.cells):
         raise ConfigError("say what to build: --model DIR, --cells, or both")
+    if args.drafter and (args.config or not args.model):
+        raise ConfigError("--drafter needs --model; with --config, set speculative_config there")
     arch = machine.local_arch() if args.sm is None else machine.parse_arch(args.sm)
     if arch not in cache.ARCHS:
         raise ConfigError(f"there are no kernels for {arch}: pass --sm 9.0 or --sm 10.0")
@@ -34,6 +42,9 @@ def run(args: argparse.Namespace) -> int:
         for model_class, deployment in _models(args, arch) if args.model else ():
             for peer_memory in (True, False):
                 kernels |= kernels_of(model_class, deployment, peer_memory)
+                if deployment.drafter:
+                    drafter_class = routing.drafter_class(model_class)
+                    kernels |= drafter_kernels(drafter_class, deployment, peer_memory)
     built = cache.build(kernels, arch)
     print(f"{len(kernels)} kernels in {cache.cache_folder() / arch}; {built} were built now")
     return 0
@@ -48,9 +59,14 @@ def _models(args: argparse.Namespace, arch: str) -> list[tuple[type, Deployment]
     deployments = [
         Deployment(config, routing.target_mapping(name), arch) for name in routing.TARGETS
     ]
+    if args.drafter:
+        drafter = DrafterConfig.load(locate(args.drafter))
+        drafter.check_fits(config)
+        deployments += [replace(d, speculation=drafter.kind, drafter=drafter) for d in deployments]
     decisions = [routing.route(deployment) for deployment in deployments]
-    if not any(decision.target for decision in decisions):
-        raise ConfigError(decisions[0].refusal())
+    wanted = decisions[-len(routing.TARGETS) :]  # those with the drafter, if there is one
+    if not any(decision.target for decision in wanted):
+        raise ConfigError(wanted[0].refusal())
     return [
         (routing.target_class(decision.target), deployment)
         for decision, deployment in zip(decisions, deployments, strict=True)

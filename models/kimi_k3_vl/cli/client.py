@@ -6,6 +6,8 @@ import http.client
 import io
 import json
 import os
+import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -40,6 +42,7 @@ class Client:
         if not 0 < port <= 65535:
             raise ValueError(f"the port must be from 1 to 65535, not {port}")
         self._host, self._port = host, port
+        self._drafts, self._lock = Counter[str](), threading.Lock()
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
@@ -49,7 +52,19 @@ class Client:
     def complete(self, messages: list[Message], **fields: Any) -> dict[str, Any]:
         """The whole response."""
         with self._send("/v1/chat/completions", self._body(messages, fields)) as response:
-            return json.load(response)
+            reply = json.load(response)
+        details = (reply.get("usage") or {}).get("completion_tokens_details") or {}
+        with self._lock:
+            for key in ("accepted_prediction_tokens", "prediction_cycles"):
+                self._drafts[key] += details.get(key) or 0
+        return reply
+
+    def take_acceptance_length(self) -> float | None:
+        """Over all cycles of the replies that `complete` got since the last call, if any."""
+        with self._lock:
+            drafts, self._drafts = self._drafts, Counter()
+        cycles = drafts["prediction_cycles"]
+        return 1 + drafts["accepted_prediction_tokens"] / cycles if cycles else None
 
     def stream(self, messages: list[Message], **fields: Any) -> Iterator[Message]:
         """The reply's deltas, as they arrive."""

@@ -1,4 +1,4 @@
-"""`kimi-k3 eval`: the accuracy of a running server."""
+"""`kimi-k3 eval`: the accuracy of a running server, and the acceptance length of its drafts."""
 
 import argparse
 import json
@@ -64,6 +64,9 @@ def run(args: argparse.Namespace) -> int:
         accuracy = 100 * right / total
         row = {"task": name, "right": right, "total": total, "accuracy": accuracy}
         text = f"{name:10}{right:>6} of {total:<6}{accuracy:6.1f}%"
+        if length := client.take_acceptance_length():
+            row["acceptance_length"] = round(length, 3)
+            text += f"  acceptance length {length:.2f}"
         print(json.dumps(row) if args.json else text, flush=True)
         status |= accuracy < args.min_accuracy
     return status

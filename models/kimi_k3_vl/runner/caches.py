@@ -8,24 +8,31 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import KdaCache, MlaCache
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.layers.drafter import cache_shape
+from kimi_k3_vl.ops.draft_paging import DraftCache
 from kimi_k3_vl.runner.plan import RESERVED, Limits
 
 _ALIGNMENT = 16
 
 
 class LayerCaches(list[KdaCache | MlaCache]):
-    """Each layer's views, and the bytes of the slots behind them."""
+    """Each layer's views, the bytes of the slots behind them, and the drafter's pages."""
 
-    def __init__(self, views: Iterable[KdaCache | MlaCache], slots: Tensor) -> None:
+    def __init__(
+        self, views: Iterable[KdaCache | MlaCache], slots: Tensor, draft: DraftCache
+    ) -> None:
         super().__init__(views)
-        self._slots = slots
+        self._slots, self.draft = slots, draft
 
     def copy_slot(self, source: int, target: int) -> None:
         self._slots[target].copy_(self._slots[source])
 
 
 class CacheLayout:
-    """A slot holds every KDA layer's state and window in turn; a page, every MLA layer's rows."""
+    """A slot holds every KDA layer's state and window in turn; a page, every MLA layer's rows.
+
+    The drafter's rows of a page lie in a pool of their own.
+    """
 
     def __init__(self, deployment: Deployment) -> None:
         config = deployment.config
@@ -41,7 +48,10 @@ class CacheLayout:
         self.slot_bytes = sum(config.is_kda) * self._layer_bytes
         # A page table counts single layers' pages, so its entries are multiples of this.
         self.page_stride = max(1, config.is_kda.count(False))
-        self.page_bytes = self.page_stride * math.prod(self._page) * self._dtype.itemsize
+        drafter = deployment.drafter
+        self._draft_page = cache_shape(drafter, deployment.mapping.tp_size) if drafter else (0,)
+        elements = self.page_stride * math.prod(self._page) + math.prod(self._draft_page)
+        self.page_bytes = elements * self._dtype.itemsize
 
     def allocate(self, limits: Limits, device: torch.device) -> LayerCaches:
         slots = torch.empty(
@@ -56,7 +66,9 @@ class CacheLayout:
         slots[RESERVED], pages[RESERVED] = 0, 0
         kda = (self._kda_cache(layer) for layer in slots.unbind(1))
         mla = (MlaCache(pages.flatten(0, 1), offset) for offset in range(self.page_stride))
-        return LayerCaches((next(kda) if is_kda else next(mla) for is_kda in self._is_kda), slots)
+        views = (next(kda) if is_kda else next(mla) for is_kda in self._is_kda)
+        draft = DraftCache(pages.new_empty(len(pages), *self._draft_page), self.page_stride)
+        return LayerCaches(views, slots, draft)
 
     def _kda_cache(self, layer: Tensor) -> KdaCache:
         state = layer.narrow(1, 0, self._state_bytes)

@@ -62,3 +62,6 @@ class _Masking:
 
     def advance(self, token: int) -> None:
         self.constraint.advance(token)
+
+    def fork(self) -> "_Masking":
+        return _Masking(self.constraint.fork())

@@ -20,16 +20,19 @@ from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.images import ImageIntake, image_rows
 from kimi_k3_vl.runner.launch import join_world, make_setup, start_worker
-from kimi_k3_vl.runner.plan import Plan
+from kimi_k3_vl.runner.plan import Choosing, Plan
 from kimi_k3_vl.runner.request import GenerationError, Request, SamplingParams, Token
-from kimi_k3_vl.runner.sampler import Sample
+from kimi_k3_vl.runner.sampler import Choice, Sample, Turn, choose, choosing_for, draws_ahead
 from kimi_k3_vl.runner.scheduler import Scheduler, Seat
 from kimi_k3_vl.runner.text import TextStream, append_token
+from kimi_k3_vl.runner.transfer import Download
 from kimi_k3_vl.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 Results = list[tuple[Request, Token | GenerationError]]
+
+_REPORT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Engine:
         self.limits = self.worker.limits
         self.scheduler = Scheduler(self.limits, options.enable_chunked_prefill)
         self._flight: _Flight | None = None
-        self._closed = False
+        self._closed, self._reported = False, (time.monotonic(), 0)
         self.in_step = False  # stays true if one is cut short, as the ranks are then out of step
         if world:
             atexit.register(self.close)  # or the other ranks would wait for ever
@@ -129,32 +132,57 @@ class Engine:
             images, failures = image_rows(owners, self.worker.encode_image)
             for request in failures:
                 self.abort(request)
-            logits = self.worker.run(replace(plan, images=images)) if seats else None
-            # Grammars and penalties need the last token, so sampling is queued only after this.
-            results = self._land()
-            if logits is not None:
-                self._flight = _Flight(plan, seats, self._sample(logits, seats))
+            launch = self._speculate if plan.width > 1 else self._run
+            results = launch(replace(plan, images=images), seats) if seats else self._land()
             if self.options.disable_overlap_scheduler:
                 results += self._land()
         self.in_step = False
+        if time.monotonic() > self._reported[0] + _REPORT_SECONDS:
+            self._report()
         return [*results, *failures.items()]
 
     def close(self) -> None:
         if not self._closed:
             self._closed, self._flight = True, None
             atexit.unregister(self.close)
+            self._report()
             if self.in_step:
                 self.worker.ranks.abort()
             else:
                 self.worker.close()
 
-    def _sample(self, logits: Tensor, seats: list[Seat]) -> Sample:
+    def _run(self, plan: Plan, seats: list[Seat]) -> Results:
+        logits = self.worker.run(plan)
+        # Grammars and penalties need the last token, so sampling is queued only after this.
+        results, requests = self._land(), self._generating(seats)
+        choice = choose(logits, [Turn(request) if request else None for request in requests])
+        self._flight = _Flight(plan, seats, Sample(choice, requests))
+        self.worker.keep(choice.tokens)
+        return results
+
+    def _speculate(self, plan: Plan, seats: list[Seat]) -> Results:
+        results: Results = []
+
+        def steer(drafted: Download, logits: Tensor) -> Choice:
+            """Runs while the target verifies."""
+            results.extend(self._land())
+            pairs = zip(self._generating(seats), drafted.wait()[0].tolist(), strict=False)
+            rows = range(1, 1 + plan.width)
+            return choose(logits, [r and Turn(r, ids[1:row]) for r, ids in pairs for row in rows])
+
+        plan = replace(plan, cycle=choosing_for([seat.request for seat in seats]))
+        if plan.cycle is Choosing.SAMPLED:
+            ahead = zip(seats, plan.generations, strict=True)
+            plan = replace(plan, draws=[draws_ahead(seat.request, row.end) for seat, row in ahead])
+        choice, kept = self.worker.speculate(plan, steer)
+        sample = Sample(choice, [seat.request for seat in seats], plan.width, kept)
+        results += self._land()
+        self._flight = _Flight(plan, seats, sample)
+        return results
+
+    def _generating(self, seats: list[Seat]) -> list[Request | None]:
         holds = self.scheduler.holds
-        sample = Sample(
-            logits, [s.request if holds(s) and not s.prefilling else None for s in seats]
-        )
-        self.worker.keep(sample.tokens)
-        return sample
+        return [seat.request if holds(seat) and not seat.prefilling else None for seat in seats]
 
     def _land(self) -> Results:
         flight, self._flight = self._flight, None
@@ -164,16 +192,28 @@ class Engine:
         for index, (row, seat) in enumerate(zip(flight.plan.rows, flight.seats, strict=True)):
             if not self.scheduler.holds(seat):
                 continue
-            result = flight.sample.result(index)
-            if not isinstance(result, GenerationError):
-                self.scheduler.commit(seat, row.end)
-            if isinstance(result, Token):
-                result = append_token(seat.request, result)
-            if result is not None:
-                results.append((seat.request, result))
-                if not isinstance(result, Token) or result.finish_reason:
-                    self.abort(seat.request)
+            request, failed, ended = seat.request, False, False
+            for result in flight.sample.results(index):
+                if isinstance(result, Token):
+                    result = append_token(request, result)
+                    ended = bool(result.finish_reason)
+                else:
+                    failed = True
+                results.append((request, result))
+                if ended:
+                    break
+            if not failed:
+                is_prompt = index < len(flight.plan.contexts)
+                self.scheduler.commit(seat, row.end if is_prompt else len(request.tokens) - 1)
+            if failed or ended:
+                self.abort(request)
         return results
+
+    def _report(self) -> None:
+        acceptance = self.scheduler.acceptance
+        if acceptance.cycles > self._reported[1]:
+            logger.info("since the start: %s", acceptance)
+        self._reported = time.monotonic(), acceptance.cycles
 
     def _prompt_ids(self, prompt: str | Iterable[int], growth: int, param: str) -> list[int]:
         """`growth` is how many tokens the prompt gains when its images are expanded."""
@@ -221,15 +261,18 @@ class Engine:
         if deployment.arch != "cpu":
             name, used = torch.cuda.get_device_name(ranks.device), torch.cuda.memory_allocated()
             device = f"{ranks.device} ({name}, {deployment.arch}, {used / 1e9:.1f} GB in use)"
-            sizes = worker.graphs.sizes
+            sizes = worker.graphs.sizes()
             ops = f"kernels, in CUDA graphs at batch sizes {sizes}" if sizes else "kernels"
         states = limits.slots + limits.snapshots
         size = limits.pages * worker.layout.page_bytes + states * worker.layout.slot_bytes
         reuse = f"on, with {limits.snapshots} snapshots" if limits.snapshots else "off"
         overlap = "off" if self.options.disable_overlap_scheduler else "on"
+        drafter = ""
+        if limits.drafting:
+            drafter = f"  {deployment.drafter}, for up to {limits.drafting.requests} requests\n"
         return (
             f"  target {worker.name} on {device} in {deployment.dtype}, {ranks.description}, "
-            f"running {ops}\n"
+            f"running {ops}\n{drafter}"
             f"  cache of {limits.pages * TOKENS_PER_PAGE} tokens and {states} KDA states, "
             f"{size / 1e9:.2f} GB a rank; prefix reuse {reuse}\n"
             f"  max_seq_len {limits.max_seq_len}, max_batch_size {limits.slots}, "

@@ -1,17 +1,20 @@
-"""CUDA graphs of generation-only steps, one for each batch size."""
+"""CUDA graphs of generation-only steps, for each batch size and each kind of cycle."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from kimi_k3_vl.batch import Batch
 from kimi_k3_vl.options import CudaGraphConfig
 from kimi_k3_vl.runner.inputs import Inputs
-from kimi_k3_vl.runner.plan import Plan
+from kimi_k3_vl.runner.plan import Choosing, Plan
 
 _LARGEST_BY_DEFAULT = 64
+
+# A step, which yields wherever the host must be able to act, and last of all its result.
+Stages = Callable[[Choosing | None, Batch], Iterator[Any]]
 
 
 def graph_sizes(config: CudaGraphConfig | None, max_batch_size: int) -> list[int]:
@@ -25,45 +28,45 @@ def graph_sizes(config: CudaGraphConfig | None, max_batch_size: int) -> list[int
 
 
 class Graphs:
-    """A graph holds the whole step of every rank in this process."""
+    """A graph holds one stage of every rank in this process."""
 
     def __init__(self, inputs: Inputs, padding: bool) -> None:
         self._inputs, self._padding = inputs, padding
-        self._captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._captured: dict[tuple[Choosing | None, int], list[tuple[Any, Any]]] = {}
 
-    @property
-    def sizes(self) -> list[int]:
-        return sorted(self._captured)
+    def sizes(self, cycle: Choosing | None = None) -> list[int]:
+        return sorted(size for kind, size in self._captured if kind is cycle)
 
-    def capture(
-        self, sizes: list[int], forward: Callable[[Batch], Tensor], barrier: Callable[[], object]
-    ) -> None:
-        """Runs padding rows only, so that no request's state is touched."""
+    def capture(self, plans: list[Plan], stages: Stages, barrier: Callable[[], object]) -> None:
+        """The plans have padding rows only, so that no request's state is touched."""
         gc.collect()  # freeing another engine's graph during a capture would invalidate it
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        for size in sorted(sizes, reverse=True):  # the smaller reuse the largest's memory
-            batch = self._inputs.load(Plan([], []).padded(size), whole_table=True)
+        # The smaller reuse the largest's memory.
+        for plan in sorted(plans, key=lambda plan: -sum(len(row.tokens) for row in plan.rows)):
+            batch = self._inputs.load(plan, whole_table=True)
             torch.cuda.synchronize()
             barrier()
-            with torch.cuda.stream(stream):
-                forward(batch)  # whatever is set up on first use must not be captured
+            with torch.cuda.stream(stream):  # whatever is set up on first use must not be captured
+                graphs = [torch.cuda.CUDAGraph() for _ in stages(plan.cycle, batch)]
             torch.cuda.synchronize()
-            graph = torch.cuda.CUDAGraph()
-            # NCCL's watchdog thread makes CUDA calls that the default mode would reject.
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                logits = forward(batch)
-            self._captured[size] = graph, logits
+            step, captured = stages(plan.cycle, batch), []
+            for graph in graphs:
+                # NCCL's watchdog thread makes CUDA calls that the default mode would reject.
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                    captured.append((graph, next(step)))
+            self._captured[plan.cycle, len(plan.generations)] = captured
 
-    def replay(self, plan: Plan) -> Tensor | None:
-        """The plan's logits, valid until the next replay, or None if no graph takes the plan."""
+    def replay(self, plan: Plan) -> Iterator[Any] | None:
+        """The plan's stages, or None if no graph takes it.
+
+        What they yield may end in padding rows, and is valid until the next replay.
+        """
         count = len(plan.generations)
-        size = next((size for size in self.sizes if size >= count), None)
+        size = next((size for size in self.sizes(plan.cycle) if size >= count), None)
         if plan.contexts or size is None or (size > count and not self._padding):
             return None
         self._inputs.load(plan.padded(size))
-        graph, logits = self._captured[size]
-        graph.replay()
-        return logits[:count]
+        return (graph.replay() or result for graph, result in self._captured[plan.cycle, size])
 
     def clear(self) -> None:
         self._captured.clear()

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, ImageRows
 from kimi_k3_vl.runner.plan import Limits, Plan, pages_for
+from kimi_k3_vl.runner.sampler import DRAWS_WIDTH
 from kimi_k3_vl.runner.transfer import staged
 
 
@@ -15,8 +16,11 @@ class Inputs:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
-        self._page_stride = page_stride
-        self.sampled = zeros(limits.slots)  # the last step's tokens, by row
+        self._page_stride, self._drafting = page_stride, limits.drafting
+        # By row of the last step: the token that it ended on, and how many drafts it dropped.
+        self.carried = zeros(2, limits.slots)
+        self.sampled, self.dropped = self.carried
+        self.draws = torch.ones(limits.slots, DRAWS_WIDTH, dtype=torch.float64, device=device)
         # One buffer, so that a step needs one copy. Each part starts on 16 bytes.
         self._part = -(-limits.slots // 4) * 4
         self._buffer = zeros(3 * self._part + limits.max_num_tokens)
@@ -33,8 +37,9 @@ class Inputs:
         parts = [row.end for row in rows], [row.slot for row in rows], plan.sources
         _fill(self._buffer, [n for p in parts for n in p + [0] * (self._part - len(p))] + ids)
         if count := len(plan.sources):
-            fed = self._input_ids.narrow(0, len(ids) - len(plan.generations), count)
-            torch.index_select(self.sampled, 0, self._sources[:count], out=fed)
+            self._carry_over(plan, len(ids), self._sources[:count])
+        if plan.draws:
+            _fill(self.draws, plan.draws)
         for index, row in enumerate(rows):
             self._update_table(index, row.pages)
         width = None if whole_table else max(len(row.pages) for row in rows)
@@ -48,6 +53,17 @@ class Inputs:
             images=images and ImageRows(images.rows.to(device), images.embeddings.to(device)),
         )
 
+    def _carry_over(self, plan: Plan, tokens: int, sources: Tensor) -> None:
+        """Completes the rows whose last results the host has not seen."""
+        first = tokens - len(plan.generations) * plan.width
+        fed = self._input_ids[first :: plan.width][: len(sources)]
+        if not self._drafting:
+            torch.index_select(self.sampled, 0, sources, out=fed)
+            return
+        anchors, dropped = self.carried.index_select(1, sources)
+        fed.copy_(anchors)
+        self._kv_lens.narrow(0, len(plan.contexts), len(sources)).sub_(dropped)
+
     def _update_table(self, index: int, pages: list[int]) -> None:
         if pages != (old := self._uploaded[index]):
             start = len(old) if pages[: len(old)] == old else 0
@@ -55,5 +71,5 @@ class Inputs:
             self._uploaded[index] = list(pages)
 
 
-def _fill(buffer: Tensor, values: list[int]) -> None:
+def _fill(buffer: Tensor, values: list[int] | list[list[float]]) -> None:
     buffer[: len(values)].copy_(staged(values, buffer.dtype, buffer.device), non_blocking=True)

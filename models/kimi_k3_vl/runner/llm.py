@@ -15,6 +15,7 @@ from kimi_k3_vl.chat.fields import Field
 from kimi_k3_vl.chat.parser import assemble
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.options import Options
+from kimi_k3_vl.runner.acceptance import Acceptance
 from kimi_k3_vl.runner.chat import DEFAULT_SAMPLING, Chats
 from kimi_k3_vl.runner.engine import Engine
 from kimi_k3_vl.runner.request import Logprobs, Request, SamplingParams, Token
@@ -30,9 +31,11 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     generation_logits: Tensor | None  # fp32 [tokens, vocab] on the CPU, as the model gave them
     message: dict[str, Any] | None  # in chat, the assistant's message; `text` is its content
+    acceptance: Acceptance  # of its drafts
 
     @classmethod
-    def collect(cls, index: int, tokens: Sequence[Token], chat: bool) -> Self:
+    def collect(cls, index: int, request: Request, tokens: Sequence[Token]) -> Self:
+        chat = bool(request.reply)
         logits = [token.logits for token in tokens if token.logits is not None]
         return cls(
             index=index,
@@ -43,6 +46,7 @@ class CompletionOutput:
             logprobs=[token.logprobs for token in tokens if token.logprobs] or None,
             generation_logits=torch.stack(logits) if logits else None,
             message=assemble(d for token in tokens for d in token.deltas) if chat else None,
+            acceptance=request.acceptance,
         )
 
 
@@ -122,7 +126,7 @@ class LLM:
                 prompt=text,
                 prompt_token_ids=group[0].tokens[: group[0].prompt_len],
                 outputs=[
-                    CompletionOutput.collect(index, tokens[request], chat=bool(request.reply))
+                    CompletionOutput.collect(index, request, tokens[request])
                     for index, request in enumerate(group)
                 ],
                 cached_tokens=group[0].cached_tokens or 0,

@@ -12,6 +12,7 @@ import pydantic
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE
+from kimi_k3_vl.runner.acceptance import Acceptance
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,6 +71,9 @@ class TokenConstraint(Protocol):
     def advance(self, token: int) -> None:
         """Told each token that was chosen, in order."""
 
+    def fork(self) -> TokenConstraint:
+        """An independent copy, which is led through drafts. Only speculation calls this."""
+
 
 @dataclass(frozen=True)
 class Logprobs:
@@ -116,6 +120,7 @@ class Request:
     reply: ReplyParser | None = None  # in chat, takes the place of `text`
     images: Sequence[PlacedImage] = ()
     cached_tokens: int | None = None  # how much of the prompt was reused; None until it first runs
+    acceptance: Acceptance = field(default_factory=Acceptance)
     _keys: list[bytes] = field(default_factory=list, init=False)
 
     @property

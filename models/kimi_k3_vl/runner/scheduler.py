@@ -1,13 +1,22 @@
 """Continuous batching, first come first served, with chunked prefill and prefix reuse."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import NamedTuple
 
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE
+from kimi_k3_vl.runner.acceptance import Acceptance, Trial
 from kimi_k3_vl.runner.plan import Limits, Plan, Row, pages_for
 from kimi_k3_vl.runner.pool import Pool
 from kimi_k3_vl.runner.request import Request
+
+
+class Pending(NamedTuple):
+    """A seat's part in a step whose result has not arrived."""
+
+    drafts: int
+    snapshot: int | None  # of the state after it, in case that is at a page's end
 
 
 @dataclass(eq=False)
@@ -18,13 +27,18 @@ class Seat:
     slot: int
     pages: list[int]  # replaced when it grows, since rows refer to it
     context_len: int
-    cached: int
+    cached: int  # if all pending drafts are accepted
     marks: set[int]  # lengths at which the prefill stops for a snapshot that is to last
-    saving: dict[int, int] = field(default_factory=dict)  # snapshots not yet committed, by length
+    pending: deque[Pending] = field(default_factory=deque)
+    trial: Trial = field(default_factory=Trial)
     rolling: bytes | None = None  # the key of the snapshot that the next one replaces
 
     def __post_init__(self) -> None:
-        self.committed = self.cached // TOKENS_PER_PAGE  # pages
+        self.committed = self.cached
+
+    @property
+    def least_cached(self) -> int:
+        return self.cached - sum(step.drafts for step in self.pending)
 
     @property
     def prefilling(self) -> bool:
@@ -37,6 +51,8 @@ class Scheduler:
     When pages run out, the newest request gives up its seat and is later prefilled again. The cache
     holds one sequence of the greatest length, so the oldest request always advances. Steps run in
     order, so what a request gives up may go to another at once.
+
+    A step drafts only if it has no prompt, and never takes pages from a request to do so.
     """
 
     def __init__(self, limits: Limits, chunked_prefill: bool = True) -> None:
@@ -45,7 +61,7 @@ class Scheduler:
         self.slots = Pool(range(1, 1 + limits.slots))
         self.snapshots = Pool(range(1 + limits.slots, 1 + limits.slots + limits.snapshots))
         self.pages = Pool(range(1, 1 + limits.pages))
-        self.preemptions = 0
+        self.preemptions, self.acceptance = 0, Acceptance()
         self._limits, self._chunked_prefill = limits, chunked_prefill
         self._rows: dict[Seat, int] = {}  # of the last step
 
@@ -62,7 +78,7 @@ class Scheduler:
             self.slots.release(seat.slot)
             for page in reversed(seat.pages):  # a page is of no use without those before it
                 self.pages.release(page)
-            for snapshot in seat.saving.values():
+            for snapshot in filter(None, (step.snapshot for step in seat.pending)):
                 self.snapshots.release(snapshot)
         elif request in self.waiting:
             self.waiting.remove(request)
@@ -76,7 +92,7 @@ class Scheduler:
         self._grow()
         generating = [seat for seat in self.running.values() if _generates(seat)]
         prefilling = deque(seat for seat in self.running.values() if seat.prefilling)
-        sources = [self._rows[s] for s in generating if s.cached == len(s.request.tokens)]
+        sources = [self._rows[s] for s in generating if s.cached >= len(s.request.tokens)]
         plan, seats = Plan([], [], sources=sources), []
         budget = self._limits.max_num_tokens - len(generating)
         while budget and (
@@ -87,24 +103,53 @@ class Scheduler:
             budget -= end - seat.cached
             plan.contexts.append(self._advance(seat, end, plan))
             seats.append(seat)
-        plan.generations.extend(self._advance(seat, seat.cached + 1, plan) for seat in generating)
+        if not plan.contexts:
+            plan = replace(plan, width=self._make_room_for_drafts(generating))
+        plan.generations.extend(self._advance(s, s.cached + plan.width, plan) for s in generating)
         seats += generating
         self._rows = {seat: row for row, seat in enumerate(seats)}
         return plan, seats
 
     def commit(self, seat: Seat, length: int) -> None:
-        """Offers the first `length` tokens for reuse, once their logits are known to be finite."""
-        if not self._limits.snapshots or length // TOKENS_PER_PAGE == seat.committed:
-            return
-        keys = seat.request.page_keys(length)
-        for index in range(seat.committed, len(keys)):
-            self.pages.name(seat.pages[index], keys[index])
-        seat.committed = len(keys)
-        if snapshot := seat.saving.pop(length, None):
-            self.snapshots.forget(seat.rolling)
-            self.snapshots.name(snapshot, keys[-1])
+        """Takes the result of a seat's oldest step, once its logits are known to be finite.
+
+        The first `length` tokens stand, and are offered for reuse.
+        """
+        (drafts, snapshot), before, seat.committed = seat.pending.popleft(), seat.committed, length
+        if drafting := self._limits.drafting if drafts else None:
+            kept = length - before
+            seat.cached -= drafting.rows - kept
+            seat.trial.count(drafts, kept, length, drafting.threshold)
+            for tally in (self.acceptance, seat.request.acceptance):
+                tally.count(drafts, kept)
+        first = before // TOKENS_PER_PAGE
+        if self._limits.snapshots and length // TOKENS_PER_PAGE > first:
+            keys = seat.request.page_keys(length)
+            for index in range(first, len(keys)):
+                self.pages.name(seat.pages[index], keys[index])
+            if snapshot and length % TOKENS_PER_PAGE == 0:
+                self.snapshots.forget(seat.rolling)
+                self.snapshots.name(snapshot, keys[-1])
+                seat.rolling = None if length in seat.marks else keys[-1]
+        if snapshot:
             self.snapshots.release(snapshot)
-            seat.rolling = None if length in seat.marks else keys[-1]
+
+    def _make_room_for_drafts(self, seats: list[Seat]) -> int:
+        """The tokens in each generation row, which is one if the step should not draft."""
+        drafting = self._limits.drafting
+        if not drafting or not 0 < len(seats) <= drafting.requests:
+            return 1
+        ends = [seat.cached + drafting.reach for seat in seats]
+        fresh = [max(0, pages_for(end) - len(s.pages)) for s, end in zip(seats, ends, strict=True)]
+        resting = sum(seat.committed < seat.trial.resumes_at for seat in seats)
+        # A plain step must fit after this one, since it may be scheduled before any draft drops.
+        fits = max(ends) < self._limits.max_seq_len and sum(fresh) <= len(self.pages.free)
+        if not fits or 2 * resting > len(seats):
+            return 1
+        for seat, count in zip(seats, fresh, strict=True):
+            if count:
+                seat.pages = [*seat.pages, *(self.pages.take() for _ in range(count))]
+        return drafting.rows
 
     def _grow(self) -> None:
         for seat in filter(_generates, list(self.running.values())):
@@ -157,13 +202,16 @@ class Scheduler:
         return pages, snapshots[known[-1]] if known else None, marks
 
     def _advance(self, seat: Seat, end: int, plan: Plan) -> Row:
-        tokens = seat.request.tokens[seat.cached : end] or [0]  # the plan has a source for it
+        tokens = seat.request.tokens[seat.cached : end]
+        tokens += [0] * (end - seat.cached - len(tokens))  # the device fills these in
         row, seat.cached = Row(tokens, seat.cached, seat.slot, seat.pages), end
-        if end % TOKENS_PER_PAGE == 0 and self.snapshots.free:
-            seat.saving[end] = self.snapshots.take()
-            plan.saves.append((seat.slot, seat.saving[end]))
+        drafts, snapshot = plan.width - 1, None
+        if end - end % TOKENS_PER_PAGE >= seat.least_cached - drafts and self.snapshots.free:
+            snapshot = self.snapshots.take()
+            plan.saves.append((seat.slot, snapshot))
+        seat.pending.append(Pending(drafts, snapshot))
         return row
 
 
 def _generates(seat: Seat) -> bool:
-    return not seat.prefilling and seat.cached + 1 < seat.request.max_len
+    return not seat.prefilling and seat.least_cached + 1 < seat.request.max_len

@@ -74,16 +74,17 @@ async def create_chat_completion(service: Service, http: HttpRequest) -> Respons
                     unfinished -= bool(piece["finish_reason"])
                     # A client that did not ask for usage may not expect a chunk without choices.
                     last = not (unfinished or options.include_usage)
-                    usage = _usage(choices) if last or options.continuous_usage_stats else {}
+                    counted = last or options.continuous_usage_stats
+                    usage = _usage(service, choices) if counted else {}
                     yield {**head, "choices": [piece], **usage}
         if options.include_usage:
-            yield {**head, "choices": [], **_usage(choices)}
+            yield {**head, "choices": [], **_usage(service, choices)}
 
     if body.stream:
         return protocol.event_stream(chunks())
     replies = await protocol.collect(updates, len(requests))
     whole = list(map(_Choice.whole, choices, replies))
-    return json_response({**head, "choices": whole, **echoed, **_usage(choices)})
+    return json_response({**head, "choices": whole, **echoed, **_usage(service, choices)})
 
 
 async def tokenize(service: Service, http: HttpRequest) -> Response:
@@ -183,10 +184,11 @@ class _Choice:
         return entry(token.id, token.logprobs.chosen) | {"top_logprobs": top}
 
 
-def _usage(choices: list[_Choice]) -> dict[str, Any]:
+def _usage(service: Service, choices: list[_Choice]) -> dict[str, Any]:
     first, generated = choices[0].request, sum(choice.completion_tokens for choice in choices)
     usage = protocol.usage(first.prompt_len - _UNBILLED_TOKENS, first.cached_tokens or 0, generated)
     usage["completion_tokens_details"] = {
-        "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)
+        "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
+        **service.prediction_details([choice.request for choice in choices]),
     }
     return {"usage": usage}

@@ -57,7 +57,10 @@ async def create_completion(service: Service, http: HttpRequest) -> Response:
     def usage() -> dict[str, Any]:
         firsts = requests[:: params.n]
         counts = sum(r.prompt_len for r in firsts), sum(r.cached_tokens or 0 for r in firsts)
-        return {"usage": protocol.usage(*counts, sum(choice.sent for choice in choices))}
+        usage = protocol.usage(*counts, sum(choice.sent for choice in choices))
+        if details := service.prediction_details(requests):
+            usage["completion_tokens_details"] = details
+        return {"usage": usage}
 
     async def chunks() -> AsyncGenerator[dict[str, Any], None]:
         options = body.stream_options

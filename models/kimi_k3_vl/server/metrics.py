@@ -74,6 +74,16 @@ class Metrics(Collector):
         yield CounterMetricFamily(
             "kimi_k3_preemptions", "Times that a request gave up its pages", scheduler.preemptions
         )
+        if limits.drafting:
+            tally = scheduler.acceptance
+            for name, meaning, value in (
+                ("draft_cycles", "Times that one request's drafts were verified", tally.cycles),
+                ("draft_tokens_accepted", "Drafts that became output", tally.accepted),
+                ("draft_tokens_rejected", "Drafts that did not", tally.rejected),
+            ):
+                yield CounterMetricFamily(f"kimi_k3_{name}", meaning, value)
+            meaning = "Tokens a cycle, since the start"
+            yield GaugeMetricFamily("kimi_k3_acceptance_length", meaning, tally.length)
         steps = CounterMetricFamily("kimi_k3_steps", "Forward passes", labels=["path"])
         for path, count in self._engine.worker.steps.items():
             steps.add_metric([path], count)

@@ -45,6 +45,16 @@ class Service:
         """Call it after the body has been read. A client that leaves aborts the requests."""
         return self.thread.generate(requests, partial(_disconnected, http))
 
+    def prediction_details(self, requests: Sequence[Request]) -> dict[str, int]:
+        """OpenAI's two counts of drafts, and the one more that gives an acceptance length."""
+        if not self.thread.engine.limits.drafting:
+            return {}
+        return {
+            "accepted_prediction_tokens": sum(r.acceptance.accepted for r in requests),
+            "rejected_prediction_tokens": sum(r.acceptance.rejected for r in requests),
+            "prediction_cycles": sum(r.acceptance.cycles for r in requests),
+        }
+
 
 class StreamOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")

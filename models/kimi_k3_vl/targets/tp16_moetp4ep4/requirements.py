@@ -11,9 +11,3 @@ MAPPING = Mapping(tp_size=16, moe_tp_size=4, moe_ep_size=4)
 
 def criteria(deployment: Deployment) -> Iterator[Criterion]:
     yield from limits.layout(deployment, MAPPING)
-    yield Criterion(
-        "speculative_config.decoding_type",
-        deployment.speculation,
-        deployment.speculation is None,
-        "remove speculative_config, which this target does not implement",
-    )
