@@ -68,7 +68,7 @@ class Program:
         self.staged = self.partials + 4 * self.team * WARPS * TOKENS * self.own  # [tokens, own]
         self.barriers = self.staged + TOKENS * self.own * self.item  # one a stage
         self.swapped = self.barriers + 8 * self.stages  # the team's barrier
-        self.ready = self.swapped + 8  # set once the input is
+        self.ready = self.swapped + 8  # a barrier that completes once the input is ready
 
     def arguments(self) -> list[Any]:
         dtype, kept = Float32 if self.fp32 else BFloat16, self.heads * self.rows - self.pushed
@@ -86,7 +86,7 @@ class Program:
     ) -> None:
         ptx.launch(
             self.gemv(x, weight, out, outbox, offsets),
-            self.blocks * ((x.shape[0] + TOKENS - 1) // TOKENS), THREADS, self.ready + 4, self.pdl,
+            self.blocks * ((x.shape[0] + TOKENS - 1) // TOKENS), THREADS, self.ready + 8, self.pdl,
             stream, min_blocks_per_mp=self.crowd, cluster=self.cluster(),
         )  # fmt: skip
 
@@ -106,10 +106,9 @@ class Program:
             first_row - member * self.own,
         )
 
-        for first in cutlass.range_constexpr(0, self.stages + 1, THREADS):
+        for first in cutlass.range_constexpr(0, self.stages + 2, THREADS):
             index = first + thread
-            ptx.barrier_init(base + self.barriers + 8 * index, 1, index <= self.stages)
-        ptx.store(base + self.ready, [0], thread == 0)
+            ptx.barrier_init(base + self.barriers + 8 * index, 1, index < self.stages + 2)
         cute.arch.sync_threads()
         if cutlass.const_expr(self.team > 1):
             ptx.barrier_expect(base + self.swapped, self.staged - self.partials, thread == 0)
@@ -124,7 +123,7 @@ class Program:
         if cutlass.const_expr(self.team > 1):
             cute.arch.cluster_wait()
         cute.arch.griddepcontrol_wait()
-        ptx.store(base + self.ready, [1], thread == 0, order=".volatile")
+        ptx.barrier_expect(base + self.ready, 0, thread == 0)
 
         where = base, matrix, team_row, lane, warp, column, member * WARPS + warp
         sums = ptx.zeros(4 * self.chains * self.all_tiles)
@@ -174,7 +173,7 @@ class Program:
                 due += self.height * 2 * self.span // self.pace
             else:
                 ptx.asm("nanosleep.u32 32;", [])
-            ready = ptx.asm("ld.volatile.shared.b32 $0, [$1];", [base + self.ready], [Int32])[0]
+            ready = _completed(base + self.ready)
 
     def locate(self, matrix: Int64, first_row: Int32, stage: Any, lane: Int32) -> tuple[Int64, Any]:
         """The address and size of this lane's row of a stage. Past the matrix it is the last."""
@@ -291,3 +290,11 @@ class Program:
                 ptx.store(place, [total], when)
             else:
                 ptx.store_bf16(place, total, when)
+
+
+def _completed(barrier: Int32) -> Int32:
+    """Whether a barrier's first phase has, without waiting for it."""
+    return ptx.asm(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [$1], 0; "
+        "selp.b32 $0, 1, 0, done; }", [barrier], [Int32],
+    )[0]  # fmt: skip
