@@ -16,7 +16,7 @@ from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
 from kimi_k3_vl.csrc import dsl_mxfp4 as mxfp4
 from kimi_k3_vl.csrc import dsl_ptx as ptx
 
-STAGES, ROWS = 4, 32
+ROWS = 32
 _RELEASE_ITEMS = 8
 _PITCH = 4 * (ROWS + 4)  # of a token's partial sums, padded against bank conflicts
 
@@ -30,14 +30,13 @@ class Program:
     pdl: int
 
     def __post_init__(self) -> None:
-        self.warps = 16 if self.alone else 8
+        self.warps, self.stages, self.unroll = (16, 4, 1) if self.alone else (8, 3, 3)
         self.units, self.tiles = self.width // 32, self.latent // ROWS
         self.each = max(n for n in range(1, 7) if self.units % n == 0)
         self.pieces = self.units // self.each
         self.item_bytes = self.each * mxfp4.UNIT_BYTES
-        self.ring_bytes = max(
-            STAGES * self.item_bytes, 8 * _PITCH
-        )  # Its sums replace a warp's ring.
+        # A warp's sums replace its ring.
+        self.ring_bytes = max(self.stages * self.item_bytes, 8 * _PITCH)
         self.staged = self.warps * self.ring_bytes  # bfloat16 [tokens, rows]
         self.barriers = self.staged + 8 * ROWS * 2
 
@@ -61,7 +60,7 @@ class Program:
         blocks = self.tiles if cutlass.const_expr(self.peers) else count
         ptx.launch(
             self.experts_down(hidden, experts, pairs, down, out, offsets, count), blocks,
-            32 * self.warps, self.barriers + 8 * self.warps * STAGES, self.pdl, stream,
+            32 * self.warps, self.barriers + 8 * self.warps * self.stages, self.pdl, stream,
             min_blocks_per_mp=1 if cutlass.const_expr(self.alone) else 2,
         )  # fmt: skip
 
@@ -70,22 +69,27 @@ class Program:
         self, hidden: Any, experts: Any, pairs: Any, down: Any, out: Any, offsets: Any, count: Int32
     ) -> None:
         (lane, warp), base, block = ptx.lane_and_warp(), ptx.shared_base(), cute.arch.block_idx()[0]
-        ring, barriers = base + warp * self.ring_bytes, base + self.barriers + 8 * STAGES * warp
-        ptx.barrier_init(barriers + 8 * lane, 1, lane < STAGES)
+        ring = base + warp * self.ring_bytes
+        barriers = base + self.barriers + 8 * self.stages * warp
+        ptx.barrier_init(barriers + 8 * lane, 1, lane < self.stages)
         cute.arch.sync_warp()
         items = self.count_items(ptx.load(ptx.address(experts, 0), 1)[0], warp, block, count)
-        filling, first = (lane < STAGES) & (lane < items), self.locate(lane, warp, block, count)
-        self.copy(ring, barriers, lane, self.source(down, experts, first, filling), filling)
+        filling = (lane < self.stages) & (lane < items)
+        opening = self.source(down, experts, self.locate(lane, warp, block, count), filling)
+        # A long run is bound by its arithmetic, so its bytes cost less after the wait.
+        late = 1 + self.stages * (Int32(items <= self.stages) | int(self.alone))
+        self.copy(ring, barriers, lane, opening, filling & (lane < late))
         # Loads run ahead of the item in hand: its successor's inputs, and the pairs of the next.
         item, successor = self.locate(0, warp, block, count), self.locate(1, warp, block, count)
         pair = self.pair(pairs, item, lane, items > 0)
         next_pair = self.pair(pairs, successor, lane, items > 1)
         peers = ptx.peer_offsets(offsets, self.peers, self.warps, warp)
         cute.arch.griddepcontrol_wait()
+        self.copy(ring, barriers, lane, opening, filling & (lane >= late))
         ptx.release_successor((warp == 0) & (items == 0))
 
         sums, inputs = ptx.zeros(8), self.load_inputs(hidden, item, lane, (pair >= 0) & (items > 0))
-        for n in cutlass.range(items, unroll=1):
+        for n in cutlass.range(items, unroll=self.unroll):
             # Later launches' weights would compete with this one's last copies.
             ptx.release_successor((warp == 0) & (n == cutlass.max(items - _RELEASE_ITEMS, 0)))
             next_inputs = self.load_inputs(
@@ -93,9 +97,10 @@ class Program:
             )
             third = self.locate(n + 2, warp, block, count)
             third_pair = self.pair(pairs, third, lane, n + 2 < items)
-            refill = (lane == 0) & (n + STAGES < items)
-            source = self.source(down, experts, self.locate(n + STAGES, warp, block, count), refill)
-            turn, slot = ptx.divide(n, STAGES)
+            refill = (lane == 0) & (n + self.stages < items)
+            later = self.locate(n + self.stages, warp, block, count)
+            source = self.source(down, experts, later, refill)
+            turn, slot = ptx.divide(n, self.stages)
             ptx.barrier_wait(barriers + 8 * slot, turn)
             sums = self.multiply(ring + slot * self.item_bytes, lane, inputs, sums)
             cute.arch.sync_warp()
