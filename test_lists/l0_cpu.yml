@@ -18,7 +18,7 @@ l0_cpu:
   - tests/ops -m "not gpu" TIMEOUT (2)
   - tests/targets -m "not gpu" TIMEOUT (5)
   - tests/cli -m "not gpu" TIMEOUT (5)
-  - tests/demo TIMEOUT (5)
+  - tests/demo -m "not gpu" TIMEOUT (5)
   - tests/layers -m "not gpu" TIMEOUT (5)
   - tests/runner -m "not gpu" TIMEOUT (5)
   - tests/server -m "not gpu" TIMEOUT (5)

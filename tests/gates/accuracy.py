@@ -12,7 +12,7 @@ from tests.gates.padding import checkpoint_for
 from tests.server.support import serving
 
 FULL, BRIEF = 200, 2  # prompts a task; two have thinking on and off
-LEAST_PERCENT, MOST_POINTS_FROM_OFF = 95, 2
+LEAST_PERCENT, MOST_POINTS_FROM_OFF, LEAST_ACCEPTANCE_LENGTH = 95, 2, 3
 # Prompts go in waves, since a step that holds a prefill runs outside the graphs. 200 is three waves
 # of the widest decode step and one of the narrow kind.
 WAVE, NARROW = 64, 8
@@ -35,6 +35,24 @@ def check_fully(target, scratch):
     for name, score in scores.items():
         assert min(score, reference[name]) >= LEAST_PERCENT, name
         assert abs(score - reference[name]) <= MOST_POINTS_FROM_OFF, name
+
+
+def check_drafter(drafter, count, target=None, **options):
+    """Replies stay right, and cycles give enough of them. Without a target, on one rank."""
+    kind = {"demo-dspark": "DSpark", "demo-dflash": "DFlash"}[drafter]
+    options["speculative_config"] = {
+        "decoding_type": kind, "speculative_model": drafter, "max_draft_len": 7
+    }  # fmt: skip
+    options |= layout_options(routing.target_mapping(target)) if target else {}
+    options |= {"modeling_v2": "require" if target else "off", "max_batch_size": NARROW}
+    cases = [case for name in tasks.TASKS for case in tasks.held_out_cases(name, count)]
+    with _served(demo.NAME, target or "generic", options) as client:
+        faults = find_faults(functools.partial(check_case, client), cases, NARROW)
+        length = client.take_acceptance_length()
+    print(f"\n{drafter}: {len(faults)} of {len(cases)} wrong, acceptance length {length:.2f}")
+    assert 100 * (len(cases) - len(faults)) >= LEAST_PERCENT * len(cases), faults
+    assert length >= LEAST_ACCEPTANCE_LENGTH
+    return length
 
 
 @functools.cache
