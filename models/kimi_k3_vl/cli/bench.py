@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 
 from kimi_k3_vl import routing
-from kimi_k3_vl.bench import REAL_SIZE, ops
+from kimi_k3_vl.bench import REAL_SIZE
+from kimi_k3_vl.cli import bench_ops
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.demo import locate
 
@@ -41,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--collectives", action="store_true", help="exchange as ranks without peer memory do"
     )
     step.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
-    ops.add_arguments(benchmarks.add_parser("ops", help="each call site of a step, beside torch"))
+    sites = benchmarks.add_parser("ops", help="each call site of a step, beside torch")
+    bench_ops.add_arguments(sites)
     serve = benchmarks.add_parser("serve", help="a running server, as streaming clients see it")
     serve.add_argument("--host", default="localhost")
     serve.add_argument("--port", type=int, default=8000)
@@ -58,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.json and not args.json.parent.is_dir():
         raise ConfigError(f"--json: there is no folder {args.json.parent}")
-    return {"step": _run_step, "ops": ops.run, "serve": _run_serve}[args.benchmark](args)
+    return {"step": _run_step, "ops": bench_ops.run, "serve": _run_serve}[args.benchmark](args)
 
 
 def _run_serve(args: argparse.Namespace) -> int:
