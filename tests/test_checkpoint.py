@@ -17,7 +17,7 @@ from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.checkpoint import Checkpoint, CheckpointError, SyntheticWeights
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.deployment import Deployment, Mapping
-from kimi_k3_vl.loopback import Loopback
+from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.tensor_table import text_tensors
 from tests import oracle
 from tests.targets.support import CPU, Cluster, every_kind_of_step

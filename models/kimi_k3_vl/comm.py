@@ -15,8 +15,11 @@ class Communicator(Protocol):
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over ranks, with the same bits on each. May overwrite `x`."""
 
-    def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, stacked on a new first axis."""
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """The sum over ranks of `x[rank]`. `x` is contiguous, with an entry for each rank."""
+
+    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """Every rank's `x`, stacked on a new first axis. `out` is contiguous."""
 
     def connect(self, inbox: Tensor) -> list[Tensor]:
         """Expose `inbox`, [rows, size, width], to the other ranks. Called before any capture.

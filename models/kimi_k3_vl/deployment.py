@@ -6,6 +6,7 @@ from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.drafter_config import DrafterConfig
 
 TOKENS_PER_PAGE = 64
+TOKENS_AT_ONCE = 8192  # bounds the scratch of the experts, and of attention over a long context
 
 
 @dataclass(frozen=True)

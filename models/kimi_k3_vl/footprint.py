@@ -5,7 +5,7 @@ Weights, slots and pages are exact. The rest are upper estimates.
 
 import math
 
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.deployment import TOKENS_AT_ONCE, TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.limits import MXFP4_GROUP
 from kimi_k3_vl.options import CudaGraphConfig
 from kimi_k3_vl.vision_config import VisionConfig
@@ -86,16 +86,23 @@ class Footprint:
     def activations(self, tokens: int, requests: int) -> int:
         """The peak of a step, with its sampling."""
         config = self._config
-        routed = config.top_k * (config.latent_size + MXFP4_GROUP * self._expert_blocks)
-        each = self._item * ((config.num_snapshots + 5) * config.hidden_size + routed)
+        rows = tokens if tokens <= _WIDE_ROWS else math.ceil(tokens / self._ranks)
+        bank = self._item * rows * (config.num_snapshots + 4) * config.hidden_size
+        each = self._item * (config.hidden_size + 3 * config.latent_size)
         each += 2 * _FP32 * (config.latent_size + config.num_experts)
+        routed = config.top_k * (config.latent_size + MXFP4_GROUP * self._expert_blocks)
+        # Attention may expand a whole span of cached tokens, however short the step.
+        expanded = self._mla_heads * (config.nope_dim + config.rope_dim + config.v_dim)
+        span = TOKENS_AT_ONCE * (2 * config.kv_rank + expanded)
+        attention = tokens * 12 * self._kda_heads * config.kda_head_dim + span
+        scratch = self._item * max(min(tokens, TOKENS_AT_ONCE) * routed, attention)
         verifying = 0
         if drafter := self._drafter:
             each += self._item * len(drafter.taps) * config.hidden_size
             record = _RECORD_PLANES * _FP32 * self._kda_heads * config.kda_head_dim
             rows = requests * drafter.reach
             verifying = rows * self._kda_layers * record + self._logits(2 * rows)
-        return tokens * each + verifying + _SAMPLER_COPIES * self._logits(requests)
+        return bank + tokens * each + scratch + verifying + _SAMPLER_COPIES * self._logits(requests)
 
     def graphs(self, settings: CudaGraphConfig | None, requests: int) -> int:
         """Each keeps its launches and its logits. They share the activations of the largest."""

@@ -59,6 +59,12 @@ def criteria(deployment: Deployment) -> Iterator[Criterion]:
     if not on_gpu:
         yield _multiple("routed_expert_hidden_size", config.latent_size, MXFP4_GROUP)
     yield _multiple("moe_intermediate_size", config.expert_width, MXFP4_GROUP)
+    yield Criterion(
+        "v_head_dim",
+        config.v_dim,
+        config.v_dim <= config.nope_dim + config.rope_dim,
+        "use a checkpoint whose values are no wider than its keys",
+    )
     yield from _sharding(config, deployment.mapping)
     if on_gpu:
         yield from _kernels(config, deployment.mapping)
@@ -138,6 +144,12 @@ def _kernels(config: ModelConfig, mapping: Mapping) -> Iterator[Criterion]:
     ):
         rule = f"at most {most}" if step == 1 else f"a multiple of {step}, at most {most}"
         yield Criterion(setting, value, value % step == 0 and value <= most, remedy.format(rule))
+    yield Criterion(
+        "linear_attn_config.gate_lower_bound",
+        config.decay_bound,
+        config.decay_bound >= -5,
+        remedy.format("at least -5"),
+    )
     yield Criterion(
         "tensor_parallel_size",
         mapping.tp_size,

@@ -45,6 +45,8 @@ def with_variables(monkeypatch):
 )
 def test_the_variables_choose_the_form(with_variables, variables, forms):
     assert [with_variables(variables).form(rows) for rows in ROWS] == forms
+    fused = variables.get(SWITCH) != "0"
+    assert (with_variables(variables).form(512, shared=True) != "unfused") == fused
 
 
 @pytest.mark.parametrize(

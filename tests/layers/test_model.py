@@ -7,7 +7,8 @@ import torch
 
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.deployment import Mapping
-from kimi_k3_vl.loopback import Loopback
+from kimi_k3_vl.layers.loopback import Loopback
+from kimi_k3_vl.ops.kda_prefill import Span, kda_prefill
 from kimi_k3_vl.runner.plan import Plan, Row
 from tests import oracle
 from tests.targets.support import Cluster, assert_matches_oracle
@@ -57,6 +58,7 @@ def test_kda_prefill_equals_the_recurrence_at_the_ends_of_its_gate(bias):
     cache = KdaCache(torch.zeros(2, len(kda.core.conv), 3), torch.zeros(2, 96, 16, 16))
     first, second = torch.arange(2)[:, None]
     stepped = torch.cat([kda.decode(row[None], cache, first) for row in projected])
-    oracle.assert_rows_within(kda.prefill(projected, cache, second, True), stepped, 1e-5)
+    chunked = kda_prefill(projected, kda.core, cache, second, [Span(45, fresh=True)])
+    oracle.assert_rows_within(chunked, stepped, 1e-5)
     oracle.assert_rows_within(cache.state[1].flatten(1), cache.state[0].flatten(1), 1e-5)
     assert torch.equal(cache.conv[1], cache.conv[0])

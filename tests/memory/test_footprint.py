@@ -15,9 +15,9 @@ from kimi_k3_vl.deployment import Deployment, Mapping
 from kimi_k3_vl.drafter_config import DrafterConfig
 from kimi_k3_vl.footprint import Footprint
 from kimi_k3_vl.layers.drafter import Drafter
+from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.layers.model import KimiK3
 from kimi_k3_vl.layers.vision import VisionEncoder
-from kimi_k3_vl.loopback import Loopback
 from kimi_k3_vl.memory_plan import MemoryPlan
 from kimi_k3_vl.runner.caches import CacheLayout
 from kimi_k3_vl.runner.inputs import Inputs
@@ -62,17 +62,24 @@ def test_weights_slots_and_pages_are_exact(config, mapping, dtype):
 def test_a_targets_workspaces_and_the_peak_of_a_chunk_are_bounded_closely(target):
     # As many snapshots as the published model has, in fewer layers.
     config = dataclasses.replace(REAL, is_kda=(True, *[False] * 7), attn_res_block_size=1)
+    config = dataclasses.replace(config, vocab_size=1024)  # since the meta device copies the head
     deployment = Deployment(config, routing.target_mapping(target), "sm_90")
     footprint, layout = Footprint(deployment), CacheLayout(deployment)
     model, resident = build(routing.target_class(target), deployment)
     assert resident - footprint.weights() == pytest.approx(footprint.workspaces(), rel=0.01)
-    pages = list(range(1, 1 + pages_for(8192)))
-    limits = Limits(1, len(pages), 8192, 8192)
+    pages = list(range(1, 1 + pages_for(81920)))
+    limits = Limits(1, len(pages), 81920, 8192)
     caches, inputs = layout.allocate(limits, META), Inputs(limits, layout.page_stride, META)
-    batch = inputs.load(Plan([Row([0] * 8192, 0, 1, pages)], []))
-    with Allocations() as seen:
-        model.forward(batch, caches)
-    assert seen.peak <= footprint.activations(8192, 0) <= 1.6 * seen.peak
+
+    def peak(tokens, cached):
+        batch = inputs.load(Plan([Row([0] * tokens, cached, 1, pages)], []))
+        with Allocations() as seen:
+            model.forward(batch, caches)
+        return seen.peak
+
+    assert peak(8192, 0) >= peak(8192, 73728)
+    assert peak(8192, 0) <= footprint.activations(8192, 0) <= 1.6 * peak(8192, 0)
+    assert peak(100, 73728) <= footprint.activations(100, 0)
 
 
 @pytest.mark.parametrize(("case", "ranks"), [("dspark", 16), ("dflash", 2)])

@@ -74,7 +74,7 @@ def test_the_defaults_start_on_an_h200_with_room_for_a_million_tokens(groups, re
             {"max_seq_len", "max_batch_size"},
         ),
         (["max_batch_size=2000"], "holds no cache beside 2000 KDA states", {"max_batch_size"}),
-        (["max_num_tokens=300000"], "before any cache", {"max_num_tokens"}),
+        (["max_num_tokens=900000"], "before any cache", {"max_num_tokens"}),
         (
             ["max_seq_len=500000", "kv_cache_config.free_gpu_memory_fraction=0.25"],
             "max_seq_len is 500000",

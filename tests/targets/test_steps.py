@@ -11,7 +11,7 @@ from kimi_k3_vl.batch import Batch, ImageRows
 from kimi_k3_vl.checkpoint import SyntheticWeights
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.deployment import Deployment, Mapping
-from kimi_k3_vl.loopback import Loopback
+from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.ops.check import validating
 from kimi_k3_vl.ops.op import interposed
 from tests import oracle

@@ -17,8 +17,8 @@ from kimi_k3_vl.bench.floor import Floor
 from kimi_k3_vl.checkpoint import SyntheticWeights
 from kimi_k3_vl.config import ConfigError, ModelConfig
 from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.layers.taps import Taps
-from kimi_k3_vl.loopback import Loopback
 from kimi_k3_vl.ops.check import checked_call
 from kimi_k3_vl.ops.kda_verify import MAX_ROWS
 from kimi_k3_vl.ops.launch import arch_of, recording

@@ -25,10 +25,9 @@ void accept(TensorView ids, TensorView chosen, TensorView starts, int period, Te
             bool pdl) {
   const int requests = ids.size(0), rows = ids.size(1);
   REQUIRE(rows <= 32) << "at most 32 rows are supported";
-  const Arguments a{view<int>(ids, "ids", {requests, rows}, 4),
-                    view<int>(chosen, "chosen", {requests, rows}, 4),
-                    view<int>(out, "out", {3, requests}, 4),
-                    view<int>(starts, "starts", {requests}, 4), period};
+  const Arguments a{
+      view<int>(ids, "ids", {requests, rows}, 4), view<int>(chosen, "chosen", {requests, rows}, 4),
+      view<int>(out, "out", {3, requests}, 4), view<int>(starts, "starts", {requests}, 4), period};
   launch(accept_kernel, {dim3(requests), 32}, out.device(), pdl, a);
 }
 

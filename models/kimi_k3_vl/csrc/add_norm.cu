@@ -34,8 +34,8 @@ void add_norm(TensorView parts, int patience_ms, MaybeTensor residual, TensorVie
   const int tokens = out.size(0), hidden = norm.size(0);
   const Arguments a{Inbox::of<bf16>(parts, patience_ms, tokens, hidden),
                     view<bf16>(residual, "residual", {tokens, hidden}),
-                    view<bf16>(out, "out", {tokens, hidden}),
-                    view<bf16>(norm, "norm", {hidden}), float(eps)};
+                    view<bf16>(out, "out", {tokens, hidden}), view<bf16>(norm, "norm", {hidden}),
+                    float(eps)};
   launch(add_norm_kernel, RowTeam::grid(hidden, tokens), out.device(), pdl, a);
 }
 

@@ -49,6 +49,7 @@ struct View {
 template <class T>
 constexpr DLDataType dtype_of() {
   if (std::is_same_v<T, bf16>) return {kDLBfloat, 16, 1};
+  if (std::is_same_v<T, uint8_t>) return {kDLUInt, 8, 1};
   return {std::is_floating_point_v<T> ? kDLFloat : kDLInt, 8 * sizeof(T), 1};
 }
 
@@ -193,17 +194,26 @@ __device__ inline float lane_sum(float x) {
   return x;
 }
 
+__device__ inline int lane_prefix_sum(int x) {
+  for (int step = 1; step < 32; step *= 2) {
+    const int below = __shfl_up_sync(kWholeWarp, x, step);
+    if (threadIdx.x % 32 >= step) x += below;
+  }
+  return x;
+}
+
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 struct Situ {
   float gate_limit, up_limit;
 
+  __device__ float operator()(float gate, float up) const {
+    return limited(gate, gate_limit) * sigmoid(gate) * limited(up, up_limit);
+  }
+
   __device__ uint4 operator()(const Eight& gate, const Eight& up) const {
     Eight result;
-    for (int i = 0; i < 8; ++i) {
-      result.x[i] =
-          limited(gate.x[i], gate_limit) * sigmoid(gate.x[i]) * limited(up.x[i], up_limit);
-    }
+    for (int i = 0; i < 8; ++i) result.x[i] = (*this)(gate.x[i], up.x[i]);
     return result.packed();
   }
 

@@ -37,10 +37,10 @@ __global__ void __launch_bounds__(32 * kWarps) draft_append_kernel(const Argumen
   }
   const int request = token / a.paging.rows_each;
   const int position = *a.paging.starts.at(request) + token % a.paging.rows_each;
-  bf16* out = is_query ? a.queries.at(token, head)
-                       : a.paging.pages.at(a.paging.page(request, position / kPageTokens), layer,
-                                           kv_head % kv_heads, int(is_value),
-                                           position % kPageTokens);
+  bf16* out = is_query
+                  ? a.queries.at(token, head)
+                  : a.paging.pages.at(a.paging.page(request, position / kPageTokens), layer,
+                                      kv_head % kv_heads, int(is_value), position % kPageTokens);
   const float factor = rsqrtf(lane_sum(squares) / (2 * half) + a.eps);
   for (int i = 0; i < kPairs; ++i) {
     if (lane + 32 * i >= half) break;

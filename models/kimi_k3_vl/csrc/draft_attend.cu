@@ -141,8 +141,8 @@ __global__ void __launch_bounds__(kThreads) draft_attend_kernel(const Arguments 
 }
 
 void draft_attend(TensorView queries, TensorView pages, int page_stride, TensorView page_table,
-                  TensorView starts, int behind, int ahead, TensorView sums,
-                  TensorView log_weights, bool pdl) {
+                  TensorView starts, int behind, int ahead, TensorView sums, TensorView log_weights,
+                  bool pdl) {
   const int tokens = sums.size(0), heads = sums.size(1), splits = sums.size(2);
   const DraftPaging paging(pages, page_stride, page_table, starts, tokens);
   const int dim = paging.dim(), kv_heads = paging.kv_heads();

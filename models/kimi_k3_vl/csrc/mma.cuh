@@ -27,3 +27,12 @@ __device__ inline void mma(float4& c, uint4 a, uint32_t b0, uint32_t b1) {
       : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
+
+// Of 8 × 8 elements, with lane 4g + t holding columns 2t and 2t + 1 of row g.
+__device__ inline uint32_t transposed(float low, float high) {
+  uint32_t pair;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+               : "=r"(pair)
+               : "r"(pack_bf16(low, high)));
+  return pair;
+}

@@ -32,29 +32,25 @@ struct Shared {
   int chosen[kMaxTopK], warp_totals[kThreads / 32], count;
 };
 
-__device__ int lane_prefix_sum(int x) {
-  for (int step = 1; step < 32; step *= 2) {
-    const int below = __shfl_up_sync(kWholeWarp, x, step);
-    if (threadIdx.x % 32 >= step) x += below;
-  }
-  return x;
-}
-
 // Unsigned order is float order, and 0 is below every score.
 __device__ uint32_t sortable(float x) {
   const uint32_t bits = __float_as_uint(x);
   return max(1u, bits >> 31 ? ~bits : bits | 0x80000000);
 }
 
+__device__ void store_latent(const Arguments& a, int token, int vector, uint4 bits) {
+  const float4 v = as_floats(bits);
+  *reinterpret_cast<uint2*>(a.latent.at(token, 4 * vector)) = {pack_bf16(v.x, v.y),
+                                                               pack_bf16(v.z, v.w)};
+}
+
 __device__ void gather_latent(const Arguments& a, int token) {
   const int vector = (blockIdx.y - 1) * kThreads + threadIdx.x;
   a.inbox.open();
   if (4 * vector >= a.latent.size[1]) return;
-  const float4 v =
-      as_floats(a.inbox.take(token, vector / a.latent_vectors, vector % a.latent_vectors));
+  const uint4 v = a.inbox.take(token, vector / a.latent_vectors, vector % a.latent_vectors);
   await_predecessor();
-  *reinterpret_cast<uint2*>(a.latent.at(token, 4 * vector)) = {pack_bf16(v.x, v.y),
-                                                               pack_bf16(v.z, v.w)};
+  store_latent(a, token, vector, v);
 }
 
 // The k-th largest of 32 runs' maxima is at most the k-th largest score, and few scores pass it.
@@ -218,6 +214,31 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const Arguments a) {
   if (__syncthreads_or(before == gridDim.x - 1)) group_many(a, shared);
 }
 
+namespace many_rows {
+
+// One block does all for a token, and no groups are made.
+__global__ void __launch_bounds__(kThreads, 8) route_kernel(const Arguments a) {
+  __shared__ Shared shared;
+  const int token = blockIdx.x;
+  await_predecessor();
+  const int vectors = a.latent.size[1] / 4;
+  for (int first = threadIdx.x; first < vectors; first += 4 * kThreads) {
+    uint4 batch[4];
+    for (int i = 0; i < 4; ++i) {
+      const int vector = min(first + i * kThreads, vectors - 1);
+      batch[i] =
+          load16(a.inbox.parts.at(token, vector / a.latent_vectors, vector % a.latent_vectors));
+    }
+    for (int i = 0; i < 4; ++i) {
+      if (first + i * kThreads < vectors) store_latent(a, token, first + i * kThreads, batch[i]);
+    }
+  }
+  choose(a, token, shared);
+  if (threadIdx.x < 32) write_choice(a, token, shared);
+}
+
+}  // namespace many_rows
+
 void route(TensorView parts, int patience_ms, TensorView bias, double scale, int first_local,
            int locals, TensorView arrivals, TensorView latent, TensorView ids, TensorView weights,
            TensorView group_experts, TensorView group_pairs, bool pdl) {
@@ -240,6 +261,10 @@ void route(TensorView parts, int patience_ms, TensorView bias, double scale, int
                     view<float>(weights, "weights", {tokens, top_k}, 4),
                     view<int>(group_experts, "group_experts", {1 + groups}, 4),
                     view<int>(group_pairs, "group_pairs", {groups, kGroup})};
+  if (groups == 0) {
+    REQUIRE(patience_ms == 0) << "a step without groups cannot poll";
+    return launch(many_rows::route_kernel, {dim3(tokens), kThreads}, ids.device(), pdl, a);
+  }
   const dim3 blocks(tokens, 1 + ceil_div(width, 4 * kThreads));
   const bool few = tokens <= kGroup;
   launch(few ? route_kernel<true> : route_kernel<false>, {blocks, kThreads, few ? tokens : 1},

@@ -40,12 +40,15 @@ class Fusion:
     max_tokens: int = 32  # of the per-token kernel
     topology: str = "per_token"
 
-    def form(self, rows: int) -> str:
+    def form(self, rows: int, shared: bool = False) -> str:
+        """With `shared`, they are a rank's share of a long step, which is fused at any count."""
         if not self.enabled:
             return "unfused"
         if self.topology != "persistent" and rows <= self.max_tokens:
             return "per_token"
-        return "unfused" if self.topology == "per_token" else "persistent"
+        if self.topology == "per_token":
+            return "per_token" if shared else "unfused"
+        return "persistent"
 
 
 @functools.cache

@@ -14,9 +14,9 @@ from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.drafter_config import DrafterConfig
 from kimi_k3_vl.layers.drafter_weights import DrafterLayer, DrafterShard
 from kimi_k3_vl.layers.exchange import OneShot
+from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.layers.shard import pad_to
 from kimi_k3_vl.layers.taps import Taps
-from kimi_k3_vl.loopback import Loopback
 from kimi_k3_vl.ops.accept import accept
 from kimi_k3_vl.ops.add_norm import add_norm
 from kimi_k3_vl.ops.draft_append import Rope, draft_append

@@ -11,12 +11,13 @@ from kimi_k3_vl.batch import Batch, KdaCache, MlaCache
 from kimi_k3_vl.checkpoint import SyntheticWeights
 from kimi_k3_vl.csrc import cache
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.layers.taps import Taps
-from kimi_k3_vl.loopback import Loopback
 from kimi_k3_vl.ops.launch import recording
 
 _META = torch.device("meta")
 _TOKEN_COUNTS = (1, 8, 9, 64)  # the ends of the ranges within which ops keep their kernels
+_PROMPT = 128  # past them all
 
 
 def kernels_of(model_class: Any, deployment: Deployment, peer_memory: bool) -> set[cache.Kernel]:
@@ -37,13 +38,15 @@ def kernels_of(model_class: Any, deployment: Deployment, peer_memory: bool) -> s
         with recording() as launched:
             for tokens in _TOKEN_COUNTS:
                 column = torch.empty(tokens, dtype=torch.int32, device=_META)
+                one = column[:1]
                 batch = Batch(column, (1,) * tokens, (), column, column[:, None], column)
                 model.forward(batch, caches)
                 model.forward_generic(batch, caches)
                 if deployment.speculation:
-                    one = column[:1]
                     batch = Batch(column, (tokens,), (), one, one[:, None], one)
                     model.commit(model.score(batch, caches, Taps((), True)), batch, caches, one)
+            prompt = column.new_empty(_PROMPT)
+            model.forward(Batch(prompt, (_PROMPT,), (0,), one, column[None], one), caches)
         found.update(launched)
     return found
 

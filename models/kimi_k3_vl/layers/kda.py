@@ -8,6 +8,7 @@ from kimi_k3_vl.batch import Batch, KdaCache
 from kimi_k3_vl.checkpoint import CheckpointError
 from kimi_k3_vl.layers.shard import Shard, pad_to
 from kimi_k3_vl.ops.kda_decode import KdaCore, kda_decode
+from kimi_k3_vl.ops.kda_prefill import Span, kda_prefill
 from kimi_k3_vl.ops.kda_verify import kda_verify
 from kimi_k3_vl.ops.mailbox import share_of
 
@@ -35,16 +36,19 @@ class Kda:
             eps=config.eps,
         )
 
-    def __call__(self, x: Tensor, batch: Batch, cache: KdaCache) -> Tensor:
-        """This rank's partial output."""
-        return F.linear(self.attend(F.linear(x, self.in_proj), batch, cache), self.out_proj)
+    def __call__(
+        self, x: Tensor, batch: Batch, cache: KdaCache, out: Tensor | None = None
+    ) -> Tensor:
+        """This rank's partial output. `out` may be `x`."""
+        heads = self.attend(F.linear(x, self.in_proj), batch, cache)
+        return torch.mm(heads, self.out_proj.T, out=out)
 
     def attend(self, projected: Tensor, batch: Batch, cache: KdaCache) -> Tensor:
-        slots = batch.state_slots
-        outputs = [
-            self.prefill(projected[rows], cache, slots[request, None], fresh=not cached)
-            for request, rows, cached in batch.contexts()
-        ]
+        slots, outputs = batch.state_slots, []
+        spans = [Span(batch.seq_lens[i], not cached) for i, cached in enumerate(batch.cached_lens)]
+        if spans:
+            contexts = projected[: batch.num_ctx_tokens]
+            outputs.append(kda_prefill(contexts, self.core, cache, slots[: len(spans)], spans))
         if batch.num_contexts < len(slots):
             rows = slice(batch.num_ctx_tokens, None)
             path = self.verify if batch.verifies else self.decode
@@ -56,44 +60,3 @@ class Kda:
 
     def verify(self, projected: Tensor, cache: KdaCache, slots: Tensor) -> Tensor:
         return kda_verify(projected, self.core, cache, slots)
-
-    def prefill(self, projected: Tensor, cache: KdaCache, slot: Tensor, fresh: bool) -> Tensor:
-        """One request's tokens. A fresh request ignores whatever its slot holds."""
-        core = self.core
-        raw, gate, f_a, b = core.split(projected)
-        history, state = cache.conv[slot][0], cache.state[slot][0]
-        if fresh:
-            history, state = torch.zeros_like(history), torch.zeros_like(state)
-        inputs = torch.cat([history.T, raw])
-        q, k, v = core.heads(inputs.unfold(0, core.conv.shape[1], 1))
-        # A chunk's decay is split into two factors, each of which must stay within e^±80.
-        chunk = max(1, min(16, int(80 / -core.decay_bound)))
-        o, state = _delta_rule(q, k, v, core.log_decay(f_a), b.float().sigmoid(), state, chunk)
-        cache.conv[slot], cache.state[slot] = inputs[len(raw) :].T[None], state[None]
-        return core.output(o, gate)
-
-
-def _delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, chunk: int
-) -> tuple[Tensor, Tensor]:
-    """The gated delta rule in chunks. Inputs are [tokens, heads, dim]; `state` is value by key."""
-    tokens = len(q)
-    q, k, v, log_decay, beta = (  # [chunks, heads, chunk, dim]; a token of zeros changes nothing
-        pad_to(x, -(-tokens // chunk) * chunk).unflatten(0, (-1, chunk)).transpose(1, 2)
-        for x in (q, k, v, log_decay, beta[..., None])
-    )
-    total = log_decay.cumsum(2)
-    middle, end = total[:, :, chunk // 2, None], total[:, :, -1:]
-    later, earlier = (total - middle).exp(), (k * (middle - total).exp()).mT
-    overlap = (beta * k * later) @ earlier
-    right = beta * torch.cat([v, k * total.exp()], -1)
-    solved = torch.linalg.solve_triangular(overlap.tril(-1), right, upper=False, unitriangular=True)
-    fresh_values, state_keys = solved.chunk(2, -1)
-    attention, state_queries = ((q * later) @ earlier).tril(), q * total.exp()
-    end_keys, end_decay = k * (end - total).exp(), end.exp()
-    outputs = []
-    for i in range(len(q)):
-        innovation = fresh_values[i] - state_keys[i] @ state.mT
-        outputs.append(torch.baddbmm(attention[i] @ innovation, state_queries[i], state.mT))
-        state = torch.baddbmm(state * end_decay[i], innovation.mT, end_keys[i])
-    return torch.cat(outputs, 1).transpose(0, 1)[:tokens], state

@@ -3,19 +3,18 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kimi_k3_vl.batch import Batch, MlaCache
 from kimi_k3_vl.comm import Communicator
+from kimi_k3_vl.deployment import TOKENS_AT_ONCE
 from kimi_k3_vl.layers.shard import Shard
 from kimi_k3_vl.ops.mailbox import Inbox
-from kimi_k3_vl.ops.mla_append import mla_append, normalise_latents
+from kimi_k3_vl.ops.mla_append import mla_append
 from kimi_k3_vl.ops.mla_decode import mla_decode
-from kimi_k3_vl.ops.paging import places
+from kimi_k3_vl.ops.paging import cached_rows
 
-_QUERIES_AT_ONCE = 1024  # bounds the causal mask
-# cuDNN is left out because it compiles a plan for every new length.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_GPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention
 
 
 class Mla:
@@ -37,20 +36,24 @@ class Mla:
         self.out_proj = shard.heads(f"{name}.o_proj.weight", axis=1)
         self.scale = (config.nope_dim + config.rope_dim) ** -0.5
 
-    def __call__(self, x: Tensor, batch: Batch, cache: MlaCache) -> Tensor:
-        """This rank's partial output."""
+    def __call__(
+        self, x: Tensor, batch: Batch, cache: MlaCache, out: Tensor | None = None
+    ) -> Tensor:
+        """This rank's partial output. `out` may be `x`."""
         projected = F.linear(x, self.in_proj)
         latents = self._comm.all_gather(projected[:, : self.share].contiguous())
         latents = latents.transpose(0, 1).flatten(1)
-        return F.linear(
-            self.attend(latents, projected[:, self.share :], batch, cache), self.out_proj
-        )
+        heads = self.attend(latents, projected[:, self.share :], batch, cache)
+        return torch.mm(heads, self.out_proj.T, out=out)
 
     def attend(self, latents: Tensor, gate: Tensor, batch: Batch, cache: MlaCache) -> Tensor:
-        outputs = [
-            self.prefill(latents[rows], gate[rows], cache, batch.page_table[request], cached)
-            for request, rows, cached in batch.contexts()
-        ]
+        outputs = []
+        for request, rows, cached in batch.contexts():
+            pages = batch.page_table[request]
+            for start in range(rows.start, rows.stop, TOKENS_AT_ONCE):
+                span = slice(start, min(start + TOKENS_AT_ONCE, rows.stop))
+                before = cached + start - rows.start
+                outputs.append(self.prefill(latents[span], gate[span], cache, pages, before))
         if batch.num_contexts < len(batch.kv_lens):
             rows, requests = slice(batch.num_ctx_tokens, None), slice(batch.num_contexts, None)
             paging = cache, batch.page_table[requests], batch.kv_lens[requests]
@@ -69,22 +72,35 @@ class Mla:
     def prefill(
         self, latents: Tensor, gate: Tensor, cache: MlaCache, pages: Tensor, cached: int
     ) -> Tensor:
-        """One request's tokens, which follow `cached` others."""
-        (heads, rank, _), length = self.k_up.shape, cached + len(latents)
-        q_a, rows = normalise_latents(latents, self.q_norm, self.kv_norm, cache)
-        cache.pages[places(cache, pages, cached, length)] = rows
-        rows = cache.pages[places(cache, pages, 0, length)]
-        latent, shared_key = rows[:, :rank], rows[:, rank:]
-        q = F.linear(q_a, self.q_b).unflatten(1, (heads, -1)).transpose(0, 1)[None]
-        k = torch.cat([latent @ self.k_up, shared_key.expand(heads, -1, -1)], -1)[None]
-        v = (latent @ self.v_up.mT)[None]
-        positions, outputs = torch.arange(length, device=q.device), []
-        for start in range(cached, length, _QUERIES_AT_ONCE):
-            stop = min(start + _QUERIES_AT_ONCE, length)
-            with sdpa_kernel(_BACKENDS):
-                out = F.scaled_dot_product_attention(
-                    q[:, :, start - cached : stop - cached], k[:, :, :stop], v[:, :, :stop],
-                    attn_mask=positions[:stop] <= positions[start:stop, None], scale=self.scale,
-                )  # fmt: skip
-            outputs.append(out[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs) * gate.sigmoid()
+        """One request's tokens, which follow `cached` others. Those are expanded a span at a time,
+        so the scratch does not grow with the context."""
+        length = cached + len(latents)
+        paging = cache, pages[None], pages.new_full((1,), length)
+        q_a = mla_append(Inbox.of(latents), self.q_norm, self.kv_norm, *paging)
+        q = F.linear(q_a, self.q_b).unflatten(1, (len(self.k_up), -1)).transpose(0, 1)
+        out, weight = self._attend_span(q, cached_rows(cache, pages, cached, length), causal=True)
+        for start in range(0, cached, TOKENS_AT_ONCE):
+            rows = cached_rows(cache, pages, start, min(start + TOKENS_AT_ONCE, cached))
+            part, part_weight = self._attend_span(q, rows, causal=False)
+            out = out.float().lerp_(part.float(), (part_weight - weight).sigmoid()[..., None])
+            weight = weight.logaddexp(part_weight)
+        gates = gate.sigmoid().unflatten(1, (len(q), -1))
+        return gates.mul_(out.transpose(0, 1)).flatten(1)
+
+    def _attend_span(self, q: Tensor, rows: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+        """The heads' outputs, and the logarithms of their softmaxes' sums."""
+        (heads, v_dim, rank), nope_dim, width = self.v_up.shape, self.k_up.shape[2], q.shape[2]
+        latent, both = (
+            rows[:, :rank].expand(heads, -1, -1),
+            q.new_empty(heads, len(rows), v_dim + width),
+        )
+        values, keys, shared = both.tensor_split([v_dim, v_dim + nope_dim], 2)
+        torch.bmm(latent, self.v_up.mT, out=values)
+        torch.bmm(latent, self.k_up, out=keys)
+        shared.copy_(rows[:, rank:])
+        # These are what torch's attention calls, and they also give the sums. They want values as
+        # wide as keys, so the values run on into the keys, and those columns are dropped.
+        flash = _CPU_FLASH if q.device.type == "cpu" else _GPU_FLASH
+        k, v = both[None, :, :, v_dim:], both[None, :, :, :width]
+        out, weight, *_ = flash(q[None], k, v, is_causal=causal, scale=self.scale)
+        return out[0, :, :, :v_dim], weight[0]

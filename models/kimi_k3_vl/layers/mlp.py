@@ -14,6 +14,6 @@ class DenseMlp:
         self.out_proj = shard.share(f"{name}.down_proj.weight", axis=1)
         self.limits = shard.config.situ_limits
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """This rank's partial output."""
-        return F.linear(situ(F.linear(x, self.in_proj), self.limits), self.out_proj)
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """This rank's partial output. `out` may be `x`."""
+        return torch.mm(situ(F.linear(x, self.in_proj), self.limits), self.out_proj.T, out=out)

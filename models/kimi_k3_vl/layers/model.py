@@ -19,9 +19,9 @@ from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mla import Mla
 from kimi_k3_vl.layers.mlp import DenseMlp
 from kimi_k3_vl.layers.moe import LatentMoe
+from kimi_k3_vl.layers.row_share import Update, rows_for
 from kimi_k3_vl.layers.shard import Shard
 from kimi_k3_vl.layers.taps import Probe, Scores, Taps
-from kimi_k3_vl.ops.attn_res import Tap
 from kimi_k3_vl.ops.kda_commit import kda_commit
 from kimi_k3_vl.ops.kda_verify import PLANES
 from kimi_k3_vl.ops.mailbox import Inbox
@@ -108,22 +108,24 @@ class KimiK3:
             kda_commit(scores.records, pools, batch.state_slots[batch.num_contexts :], kept)
 
     def forward_generic(self, batch: Batch, caches: Caches, probe: Probe | None = None) -> Tensor:
-        stream = ResidualStream(self.config, batch.num_tokens, self.embedding)
-        torch.index_select(self.embedding, 0, batch.input_ids, out=stream.embedded)
+        rows = rows_for(self.comm, batch.num_tokens, self.embedding)
+        torch.index_select(self.embedding, 0, batch.input_ids, out=rows.x)
         if batch.images:
-            stream.embedded[batch.images.rows] = batch.images.embeddings.to(stream.embedded.dtype)
-        form = self.fusion.form(batch.num_tokens)
+            rows.x[batch.images.rows] = batch.images.embeddings.to(rows.x.dtype)
+        stream = ResidualStream(self.config, len(rows.own), self.embedding)
+        form = self.fusion.form(len(rows.own), shared=len(rows.own) < len(rows.x))
 
-        def add(partial: Tensor, site: Site, tap: Tap | None = None) -> Tensor:
-            return stream.add(Inbox.of(self.comm.all_reduce(partial)), site, form, tap)
+        def update_at(site: Site) -> Update:
+            return lambda reduced, tap: stream.add(Inbox.of(reduced), site, form, tap)
 
-        x = rms_norm(stream.embedded, self.first_norm, self.config.eps)
+        rows.spread(rms_norm(stream.embedded.copy_(rows.own), self.first_norm, self.config.eps))
         cache: Any  # A layer's cache is of its attention's kind.
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x = add(layer.attention(x, batch, cache), layer.after_attention)
-            tap = probe.after(index) if probe else None
-            x = add(layer.feed_forward(x), layer.after_feed_forward, tap)
-        logits = linear_fp32(last_rows(x, batch), self.head)
+            layer.attention(rows.x, batch, cache, out=rows.x)
+            rows.reduce(update_at(layer.after_attention))
+            layer.feed_forward(rows.x, out=rows.x)
+            rows.reduce(update_at(layer.after_feed_forward), probe.after(index) if probe else None)
+        logits = linear_fp32(last_rows(rows.x, batch), self.head)
         if probe:
             return logits
         return self.comm.all_gather(logits).transpose(0, 1).flatten(1)[:, : self.config.vocab_size]

@@ -1,19 +1,18 @@
 """The latent mixture of experts, with its shared expert."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.comm import Communicator
+from kimi_k3_vl.deployment import TOKENS_AT_ONCE
 from kimi_k3_vl.layers.mlp import DenseMlp
 from kimi_k3_vl.layers.shard import Shard
 from kimi_k3_vl.ops.experts import experts
+from kimi_k3_vl.ops.grouped_experts import grouped_experts
 from kimi_k3_vl.ops.latent_norm import latent_norm
 from kimi_k3_vl.ops.mailbox import Inbox, Outbox
 from kimi_k3_vl.ops.maths import linear_fp32
-from kimi_k3_vl.ops.route import Router, route
-
-_TOKENS_AT_ONCE = 2048  # bounds the experts' scratch, which is top_k rows a token
+from kimi_k3_vl.ops.route import MAX_PLANNED_TOKENS, Router, route
 
 
 class LatentMoe:
@@ -46,14 +45,20 @@ class LatentMoe:
         self.norm_start = shard.rank * len(self.norm)
         self.limits, self.eps = config.situ_limits, config.eps
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """This rank's partial output."""
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """This rank's partial output. `out` may be `x`."""
         front = linear_fp32(x, self.in_proj)
-        gathered = self._comm.all_gather(front[:, : self.share].contiguous()).transpose(0, 1)
+        gathered = front.new_empty(self._comm.size, len(x), self.share)
+        self._comm.all_gather(front[:, : self.share].contiguous(), gathered)
+        gathered = gathered.transpose(0, 1)
         routed = x.new_empty(len(x), self.router.latent_size)
-        for parts, out in zip(*(t.split(_TOKENS_AT_ONCE) for t in (gathered, routed)), strict=True):
-            experts(route(Inbox(parts), self.router), self.experts, self.limits, Outbox.to(out))
+        for parts, rows in zip(*(t.split(TOKENS_AT_ONCE) for t in (gathered, routed)), strict=True):
+            routing = route(Inbox(parts), self.router)
+            if len(rows) > MAX_PLANNED_TOKENS:
+                grouped_experts(routing, self.experts, self.limits, rows)
+            else:
+                experts(routing, self.experts, self.limits, Outbox.to(rows))
         reduced = Inbox.of(self._comm.all_reduce(routed))
         shared = front[:, self.share :]
         tail = latent_norm(reduced, self.norm, self.norm_start, self.eps, shared, self.limits)
-        return F.linear(tail, self.out_proj)
+        return torch.mm(tail, self.out_proj.T, out=out)

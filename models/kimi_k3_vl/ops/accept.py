@@ -17,7 +17,6 @@ class Accept(Op):
     Returns int32 [3, requests]: the next anchor, the rows dropped, and the rows kept.
     """
 
-    ARCHS = ()
     CELLS = (
         Cell("the real step", requests=1, rows=8),
         Cell("every count of seven drafts", requests=8, rows=8),

@@ -13,7 +13,6 @@ from kimi_k3_vl.ops.op import Cell, Draw, Op, require
 class AddNorm(Op):
     """Adds Σ `inbox` to `residual`, if there is one, and returns the norm of the result."""
 
-    ARCHS = ()
     MUTATES = ("residual",)
     CELLS = (
         Cell("the real block", tokens=7, hidden=7168, ranks=16),

@@ -34,7 +34,6 @@ class DraftAppend(Op):
     A block has one layer and its queries. A context has every layer, and no queries.
     """
 
-    ARCHS = ()
     MUTATES = ("cache",)
     CELLS = (
         Cell("RedHatAI's block", starts=[1024], rows=7, queries=6),

@@ -25,7 +25,6 @@ class DraftAttend(Op):
     """`queries` is [tokens, heads, head_dim], and `cache` is one layer's, with the block's own
     rows already in it. Returns the shape of `queries`."""
 
-    ARCHS = ()
     RMS_ULPS = 2  # The kernel also rounds the attention weights.
     CELLS = (
         Cell("RedHatAI's step", starts=[1024], rows=7, heads=6, window=2048),

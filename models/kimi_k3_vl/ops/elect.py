@@ -20,7 +20,6 @@ class Winners(NamedTuple):
 class Elect(Op):
     """The best of the candidates that `nominate` sent. Ties go to the lowest id."""
 
-    ARCHS = ()
     CELLS = (
         Cell("a step of the Markov chain", rows=1, ranks=16, width=256),
         Cell("eight requests' chains", rows=8, ranks=16, width=256),

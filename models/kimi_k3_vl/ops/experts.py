@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kimi_k3_vl.csrc.cache import Kernel
 from kimi_k3_vl.ops.launch import multiprocessors, pdl, run, run_cuda
@@ -30,7 +31,7 @@ class RoutedExperts(Op):
         Cell("a small step in a group", tokens=7, width=768, count=896, local=range(672, 896)),
         Cell("a wide step in a group", tokens=9, width=768, count=896, local=range(224, 448)),
         Cell("hardly any local expert", tokens=1, width=32, count=896, local=range(1), latent=128),
-        Cell("a prefill", tokens=300, width=224, count=32, local=range(8, 16), latent=1920),
+        Cell("full groups", tokens=60, width=224, count=32, local=range(8, 16), latent=1920),
     )
 
     def launch(
@@ -60,54 +61,59 @@ class RoutedExperts(Op):
     def reference(
         self, routing: Routing, weights: Experts, limits: tuple[float, float], outbox: Outbox
     ) -> None:
-        latent, ids = routing.latent, routing.ids - routing.local.start
-        total = torch.zeros_like(latent, dtype=torch.float32)
-        used = ids[(ids >= 0) & (ids < len(routing.local))].unique()
-        at_once = max(1, _DECODED_BYTES[latent.device.type] // weights.gate_up[0].numel())
-        for experts in used.split(at_once) if len(used) else ():
-            chosen = ids == experts[:, None, None]  # [experts, tokens, top_k]
-            routed, weight = chosen.any(-1), routing.weights.where(chosen, 0).sum(-1)
-            # Each expert's own tokens first, then enough others to fill the batch.
-            tokens = routed.byte().argsort(1, descending=True)[:, : int(routed.sum(1).max())]
-            gate_up, down = weights.matrices(experts)
-            gate, up = (latent[tokens].float()[:, None] @ gate_up.mT).unbind(1)
-            each = situ_of(gate, up, limits).to(latent.dtype).float() @ down.mT
-            own = routed.gather(1, tokens)
-            total.index_add_(0, tokens[own], (each * weight.gather(1, tokens)[..., None])[own])
-        outbox.put(total.to(latent.dtype))
+        outbox.put(weighted_sum(routing, weights, limits))
 
     def is_valid(
         self, routing: Routing, weights: Experts, limits: tuple[float, float], outbox: Outbox
     ) -> None:
         tokens = len(routing.ids)
+        require(len(routing.group_pairs), "a routing of so many tokens has no groups")
         require(tokens <= len(outbox.rows[0]), "the outbox has too few rows")
         require(tokens > GROUP or not outbox.scatter, "a small step cannot scatter")
         require(len(routing.local) == len(weights.down), "the routing is for other experts")
         require(not (routing.latent.abs() >= 2**27).any(), "the latent overflows its prescale")
 
-    def example(
-        self, draw: Draw, tokens: int, width: int, count: int, local: range, latent: int = 3584
-    ) -> dict[str, Any]:
-        def blocks(*shape: int) -> torch.Tensor:
-            *rows, columns = shape
-            return to_blocks(
-                draw.integers(0, 256, *rows, columns // 2, dtype=torch.uint8),
-                draw.integers(119, 124, *rows, columns // 32, dtype=torch.uint8),
-            )
+    def example(self, draw: Draw, **shape: Any) -> dict[str, Any]:
+        given = example_experts(draw, **shape)
+        latent = given["routing"].latent
+        wide = len(latent) > GROUP
+        width = share_of(latent.shape[1], 16) if wide else latent.shape[1]
+        return given | {"outbox": example_outbox(latent, 16, width, scatter=wide)}
 
-        given = route.example(draw, tokens, experts=count, latent=latent, local=local)
-        routing = route.launch(**given) if draw.device.type == "meta" else route.reference(**given)
-        wide = tokens > GROUP
-        return {
-            "routing": routing,
-            "weights": Experts.from_blocks(
-                blocks(len(local), 2, width, latent), blocks(len(local), latent, width)
-            ),
-            "limits": (4.0, 25.0),
-            "outbox": example_outbox(
-                routing.latent, 16, share_of(latent, 16) if wide else latent, scatter=wide
-            ),
-        }
+
+def weighted_sum(routing: Routing, weights: Experts, limits: tuple[float, float]) -> Tensor:
+    latent, ids = routing.latent, routing.ids - routing.local.start
+    total = torch.zeros_like(latent, dtype=torch.float32)
+    used = ids[(ids >= 0) & (ids < len(routing.local))].unique()
+    at_once = max(1, _DECODED_BYTES[latent.device.type] // weights.gate_up[0].numel())
+    for experts in used.split(at_once) if len(used) else ():
+        chosen = ids == experts[:, None, None]  # [experts, tokens, top_k]
+        routed, weight = chosen.any(-1), routing.weights.where(chosen, 0).sum(-1)
+        # Each expert's own tokens first, then enough others to fill the batch.
+        tokens = routed.byte().argsort(1, descending=True)[:, : int(routed.sum(1).max())]
+        gate_up, down = weights.matrices(experts)
+        gate, up = (latent[tokens].float()[:, None] @ gate_up.mT).unbind(1)
+        each = situ_of(gate, up, limits).to(latent.dtype).float() @ down.mT
+        own = routed.gather(1, tokens)
+        total.index_add_(0, tokens[own], (each * weight.gather(1, tokens)[..., None])[own])
+    return total.to(latent.dtype)
+
+
+def example_experts(
+    draw: Draw, tokens: int, width: int, count: int, local: range | None = None, latent: int = 3584
+) -> dict[str, Any]:
+    def blocks(*shape: int) -> Tensor:
+        *rows, columns = shape
+        return to_blocks(
+            draw.integers(0, 256, *rows, columns // 2, dtype=torch.uint8),
+            draw.integers(119, 124, *rows, columns // 32, dtype=torch.uint8),
+        )
+
+    given = route.example(draw, tokens, experts=count, latent=latent, local=local)
+    routing = route.launch(**given) if draw.device.type == "meta" else route.reference(**given)
+    held = len(routing.local)
+    weights = Experts.from_blocks(blocks(held, 2, width, latent), blocks(held, latent, width))
+    return {"routing": routing, "weights": weights, "limits": (4.0, 25.0)}
 
 
 experts = RoutedExperts()

@@ -21,6 +21,7 @@ class LatentNorm(Op):
         Cell("the real step", tokens=1, latent=3584, ranks=16, start=0, share=224, width=384),
         Cell("its last rank", tokens=8, latent=3584, ranks=16, start=3360, share=224, width=384),
         Cell("a wide step", tokens=64, latent=3584, ranks=1, start=448, share=224, width=384),
+        Cell("a prefill", tokens=65, latent=3584, ranks=1, start=448, share=224, width=384),
         Cell("a share of padding", tokens=3, latent=128, ranks=32, start=128, share=8, width=8),
         Cell("one rank", tokens=2, latent=256, ranks=1, start=0, share=256, width=6144),
     )

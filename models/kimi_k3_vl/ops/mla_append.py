@@ -16,7 +16,7 @@ from kimi_k3_vl.ops.paging import by_row, example_paging, require_paged
 LATENT_EPS = 1e-6  # Moonshot's code leaves these two norms at their default, not `rms_norm_eps`.
 
 
-def normalise_latents(
+def _normalise(
     latents: Tensor, q_norm: Tensor, kv_norm: Tensor, cache: MlaCache
 ) -> tuple[Tensor, Tensor]:
     """Rows of [q_a | kv latent | shared key | padding] -> the normed q_a, and the cache's rows."""
@@ -35,6 +35,7 @@ class MlaAppend(Op):
         Cell("the real ranks, around a page's end", lengths=[1, 64, 65, 1000], q_rank=1536),
         Cell("one rank, and the widest q_a", lengths=[130], q_rank=8192, ranks=1),
         Cell("the narrowest q_a, in the widest step", lengths=[7] * 64, q_rank=8),
+        Cell("a prefill", lengths=[300], q_rank=1536, ranks=1, each=250),
         Cell("drafts across a page's end", lengths=[8, 67], q_rank=1536, each=8),
     )
 
@@ -53,7 +54,7 @@ class MlaAppend(Op):
         self, inbox: Inbox, q_norm: Tensor, kv_norm: Tensor, cache: MlaCache, page_table: Tensor,
         kv_lens: Tensor,
     ) -> Tensor:  # fmt: skip
-        q_a, rows = normalise_latents(inbox.take().flatten(1), q_norm, kv_norm, cache)
+        q_a, rows = _normalise(inbox.take().flatten(1), q_norm, kv_norm, cache)
         page_table, kv_lens = by_row(page_table, kv_lens, len(rows))
         last = kv_lens.long() - 1
         pages = page_table.gather(1, last[:, None] // TOKENS_PER_PAGE)[:, 0] + cache.page_offset

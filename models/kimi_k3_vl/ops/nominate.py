@@ -19,7 +19,6 @@ class Nominate(Op):
     Ties go to the lowest id. Padding counts as -inf, and NaN as +inf, so that a host sees it.
     """
 
-    ARCHS = ()
     MUTATES = ("outbox",)
     ULPS = RMS_ULPS = 0
     CELLS = (

@@ -17,6 +17,13 @@ def places(cache: MlaCache, pages: Tensor, start: int, stop: int) -> tuple[Tenso
     return page, positions % TOKENS_PER_PAGE
 
 
+def cached_rows(cache: MlaCache, pages: Tensor, start: int, stop: int) -> Tensor:
+    """A copy of those tokens, gathered in whole pages."""
+    ids = pages[start // TOKENS_PER_PAGE : -(-stop // TOKENS_PER_PAGE)]
+    rows = cache.pages[ids.long() + cache.page_offset].flatten(0, 1)
+    return rows[start % TOKENS_PER_PAGE :][: stop - start]
+
+
 def by_row(page_table: Tensor, kv_lens: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     """Each of the requests' `rows` new tokens as a request of its own, which ends at that token."""
     each = rows // len(kv_lens)

@@ -11,6 +11,7 @@ from kimi_k3_vl.ops.mailbox import Inbox, example_inbox, share_of
 from kimi_k3_vl.ops.op import Cell, Draw, Op, require
 
 GROUP = 8  # tokens that share one pass over an expert's weights: the columns of one mma
+MAX_PLANNED_TOKENS = 64  # Longer steps get no groups: `grouped_experts` sorts their pairs itself.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Routing:
     def empty(cls, tokens: int, router: Router) -> "Routing":
         pairs, experts = tokens * router.top_k, len(router.local)
         groups = min(pairs, experts + (pairs // GROUP if tokens > GROUP else 0))
+        groups = groups if tokens <= MAX_PLANNED_TOKENS else 0
         integers = router.arrivals.new_empty
         return cls(
             latent=router.bias.new_empty(tokens, router.latent_size, dtype=router.dtype),
@@ -63,7 +65,8 @@ class Route(Op):
         Cell("one token over all experts", tokens=1),
         Cell("an expert group", tokens=8, local=range(224, 448)),
         Cell("the widest step", tokens=64),
-        Cell("a prefill, several groups an expert", tokens=700, experts=32, local=range(8, 16)),
+        Cell("several groups an expert", tokens=60, experts=32, local=range(8, 16)),
+        Cell("a prefill, which gets no groups", tokens=700),
         Cell("padded slices", tokens=5, experts=20, latent=128, top_k=3, local=range(15, 20)),
         Cell("the limits, on one rank", tokens=9, experts=1024, top_k=32, ranks=1),
         Cell("all scores tied", tokens=2, spread=0),
@@ -87,7 +90,8 @@ class Route(Op):
         chosen = scores.gather(1, ids)
         out.ids.copy_(ids)
         out.weights.copy_(chosen / (chosen.sum(1, keepdim=True) + 1e-20) * router.scale)
-        _group(out)
+        if len(out.group_pairs):
+            _group(out)
         return out
 
     def choose(self, scores: Tensor, top_k: int) -> Tensor:
@@ -100,7 +104,8 @@ class Route(Op):
     def compare(self, got: Routing, want: Routing) -> None:
         for name in ("latent", "ids", "weights"):
             super().compare(getattr(got, name), getattr(want, name))
-        super().compare(_canonical_groups(got), _canonical_groups(want))
+        if len(want.group_pairs):
+            super().compare(_canonical_groups(got), _canonical_groups(want))
 
     def example(
         self, draw: Draw, tokens: int, experts: int = 896, latent: int = 3584, top_k: int = 16,
@@ -117,7 +122,10 @@ class Route(Op):
             dtype=torch.bfloat16,
             arrivals=torch.zeros(1, dtype=torch.int32, device=draw.device),
         )
-        return {"inbox": example_inbox(parts, polled=ranks > 1), "router": router}
+        return {
+            "inbox": example_inbox(parts, polled=ranks > 1 and tokens <= MAX_PLANNED_TOKENS),
+            "router": router,
+        }
 
 
 def _group(routing: Routing) -> None:

@@ -168,7 +168,8 @@ class Engine:
             results.extend(self._land())
             pairs = zip(self._generating(seats), drafted.wait()[0].tolist(), strict=False)
             rows = range(1, 1 + plan.width)
-            return choose(logits, [r and Turn(r, ids[1:row]) for r, ids in pairs for row in rows])
+            turns = [Turn(r, ids[1:row]) if r else None for r, ids in pairs for row in rows]
+            return choose(logits, turns)
 
         plan = replace(plan, cycle=choosing_for([seat.request for seat in seats]))
         if plan.cycle is Choosing.SAMPLED:

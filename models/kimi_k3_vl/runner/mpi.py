@@ -165,8 +165,12 @@ class _HostCommunicator:
         self.reductions += 1
         return sum_in_rank_order(self._world.allgather_tensor(x)).to(x.device)
 
-    def all_gather(self, x: Tensor) -> Tensor:
-        return self._world.allgather_tensor(x).to(x.device)
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return self.all_reduce(x)[self.rank]
+
+    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        everyone = self._world.allgather_tensor(x)
+        return everyone.to(x.device) if out is None else out.copy_(everyone)
 
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return peer_memory.connect(inbox, self.rank, self._world.allgather)
@@ -198,7 +202,13 @@ class _NcclCommunicator(_HostCommunicator):
         dist.all_reduce(x)
         return x
 
-    def all_gather(self, x: Tensor) -> Tensor:
-        everyone = x.new_empty((self.size, *x.shape))
-        dist.all_gather(list(everyone), x.contiguous())
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        self.reductions += 1
+        own = x.new_empty(x.shape[1:])
+        dist.reduce_scatter_tensor(own, x.flatten(0, 1))
+        return own
+
+    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        everyone = x.new_empty((self.size, *x.shape)) if out is None else out
+        dist.all_gather_into_tensor(everyone.view(-1), x.flatten())
         return everyone

@@ -10,7 +10,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from kimi_k3_vl.comm import Communicator
-from kimi_k3_vl.loopback import Loopback
+from kimi_k3_vl.layers.loopback import Loopback
 
 T = TypeVar("T")
 
@@ -152,8 +152,12 @@ class _TurnTaker:
     def all_reduce(self, x: Tensor) -> Tensor:
         return getcurrent().parent.switch(_Call(_all_reduce, x))
 
-    def all_gather(self, x: Tensor) -> Tensor:
-        return getcurrent().parent.switch(_Call(_all_gather, x))
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return getcurrent().parent.switch(_Call(_reduce_scatter, x))
+
+    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        stacked = getcurrent().parent.switch(_Call(_all_gather, x))
+        return stacked.clone() if out is None else out.copy_(stacked)
 
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return getcurrent().parent.switch(_Call(_connect, inbox))
@@ -167,9 +171,12 @@ def _all_reduce(parts: list[Tensor]) -> list[Tensor]:
     return [total.clone() for _ in parts]
 
 
+def _reduce_scatter(parts: list[Tensor]) -> list[Tensor]:
+    return list(sum_in_rank_order(parts))
+
+
 def _all_gather(parts: list[Tensor]) -> list[Tensor]:
-    stacked = torch.stack(parts)
-    return [stacked.clone() for _ in parts]
+    return [torch.stack(parts)] * len(parts)
 
 
 def _connect(inboxes: list[Tensor]) -> list[list[Tensor]]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from tensorrt_llm._torch.distributed import allgather
+from tensorrt_llm._torch.distributed import allgather, reducescatter
 from tensorrt_llm._utils import mpi_allgather
 from torch import Tensor
 
@@ -26,8 +26,12 @@ class HostCommunicator:
     def all_reduce(self, x: Tensor) -> Tensor:
         return self._all_reduce(x)
 
-    def all_gather(self, x: Tensor) -> Tensor:
-        return allgather(x[None], self._mapping, dim=0)
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return reducescatter(x, self._mapping, dim=0)[0]
+
+    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        everyone = allgather(x[None], self._mapping, dim=0)
+        return everyone if out is None else out.copy_(everyone)
 
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return peer_memory.connect(inbox, self.rank, mpi_allgather)

@@ -19,7 +19,7 @@ _MODULES = {
     "models.modeling_utils": (_settings, "QuantConfig"),
     "inputs.registry": (_models, "register_input_processor MULTIMODAL_PLACEHOLDER_REGISTRY"),
     "_torch.model_config": (_settings, "ModelConfig"),
-    "_torch.distributed": (_ranks, "AllReduce allgather"),
+    "_torch.distributed": (_ranks, "AllReduce allgather reducescatter"),
     "_torch.metadata": (_caches, "KVCacheParams"),
     "_torch.attention.backends.trtllm": (_caches, "TrtllmAttentionMetadata"),
     "_torch.modules.mamba.mamba2_metadata": (_caches, "Mamba2Metadata"),

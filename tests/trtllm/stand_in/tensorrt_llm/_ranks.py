@@ -40,6 +40,11 @@ def allgather(input, mapping, dim=-1, sizes=None):
     return torch.cat(current.get().all_gather(input).unbind(), dim)
 
 
+def reducescatter(input, mapping, dim=-1, sizes=None):
+    comm = current.get()
+    return comm.reduce_scatter(torch.stack(input.chunk(comm.size, dim)))
+
+
 class AllReduce(torch.nn.Module):
     def __init__(self, mapping, strategy, dtype=None):
         super().__init__()

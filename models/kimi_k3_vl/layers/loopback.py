@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+
+from kimi_k3_vl.ops.echo import echo
+from kimi_k3_vl.ops.mailbox import Inbox, Outbox
+from kimi_k3_vl.ops.push import push
 
 
 @dataclass
@@ -17,8 +22,16 @@ class Loopback:
     def all_reduce(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def all_gather(self, x: Tensor) -> Tensor:
-        return x.expand(self.size, *x.shape).contiguous()
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        own = x.new_empty(x.shape[1:])
+        push(Inbox(x.transpose(0, 1)), Outbox.to(own))
+        return own
+
+    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            return torch.stack([x] * self.size)
+        echo(x, out)
+        return out
 
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return list(inbox.unbind(1))

@@ -1,0 +1,38 @@
+// Copying a box of a stack of matrices into shared memory, in one instruction.
+#pragma once
+
+#include <cudaTypedefs.h>
+
+#include "cluster.cuh"
+
+// `stack` is contiguous, and its last two axes are a row. A box is `rows` by `bytes` of one matrix.
+inline CUtensorMap boxes_of(const View<uint8_t, 4>& stack, int rows, int bytes) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const cuuint64_t row = cuuint64_t(stack.size[2]) * stack.size[3];
+  const cuuint64_t sizes[] = {row / 8, cuuint64_t(stack.size[1]), cuuint64_t(stack.size[0])};
+  const cuuint64_t strides[] = {row, row * sizes[1]};
+  const cuuint32_t box[] = {cuuint32_t(bytes / 8), cuuint32_t(rows), 1}, steps[] = {1, 1, 1};
+  CUtensorMap map;
+  const bool done = encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, stack.data, sizes,
+                                     strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                     CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  TVM_FFI_CHECK(done, RuntimeError) << "the driver could not describe the weights";
+  return map;
+}
+
+// The box leaves L2 first. What lies outside the matrix is filled with zeros, and counts towards
+// the doorbell's bytes.
+__device__ inline void copy_box(void* place, const CUtensorMap& map, int byte, int row, int matrix,
+                                Doorbell& bell) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(shared_address(place)),
+      "l"(&map), "r"(byte / 8), "r"(row), "r"(matrix), "r"(shared_address(&bell))
+      : "memory");
+}
