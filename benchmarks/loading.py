@@ -27,7 +27,7 @@ from kimi_k3_vl.checkpoint import Checkpoint
 from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import Deployment
 from kimi_k3_vl.footprint import Footprint
-from kimi_k3_vl.loopback import Loopback
+from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.ops.launch import arch_of
 from kimi_k3_vl.tensor_files import DTYPE_NAMES, THREADS, ShardFile
 from kimi_k3_vl.tensor_table import text_tensors

@@ -1,0 +1,100 @@
+"""Both targets beside vLLM's Hopper kernels, in one run on one GPU.
+
+    python benchmarks/peer/pack.py .cache/peer        # once; needs no GPU
+    python benchmarks/versus.py .cache/peer --json results.json
+
+Each side runs in processes of its own, one after the other, since either nearly fills the GPU.
+"""
+
+import argparse
+import gc
+import importlib
+import json
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+LAYOUTS = {"tp16_moetp16ep1": "tp16ep1", "tp16_moetp4ep4": "tp4ep4"}  # and the peer's names
+STEPS = "1x1,2x1,4x1,8x1,64x1,1x1@131072,1x8,8x8,1x1024,1x8192"
+CONTEXT = "1024"
+
+Row = dict[str, Any]
+
+
+def by_context(steps: list[str]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for step in steps:
+        grouped.setdefault(step.partition("@")[2] or CONTEXT, []).append(step)
+    return grouped
+
+
+def run_peer(peer: Path, steps: list[str], result: Path) -> None:
+    """The peer's own `main`, for each layout and context. It is imported once, as that is slow."""
+    sys.path.insert(0, str(peer))
+    rank_step, rows = importlib.import_module("rank_step"), {}
+    for target, layout in LAYOUTS.items():
+        for context, group in by_context(steps).items():
+            shapes = ",".join(step.partition("@")[0] for step in group)
+            sys.argv[1:] = ["--layout", layout, "--steps", shapes, "--context", context]
+            sys.argv += ["--json", str(result)]
+            rank_step.main()
+            measured = json.loads(result.read_text())
+            rows |= {f"{target} {step}": row for step, row in zip(group, measured, strict=True)}
+            gc.collect()
+    result.write_text(json.dumps(rows))
+
+
+def run_ours(target: str, steps: list[str], result: Path) -> list[Row]:
+    command = [sys.executable, "-m", "kimi_k3_vl.cli.main", "bench", "step", "--target", target]
+    options = ["--steps", ",".join(steps), "--context", CONTEXT, "--json", str(result)]
+    subprocess.run(command + options, check=True)
+    return json.loads(result.read_text())
+
+
+def compare(peer: Path, steps: list[str]) -> list[Row]:
+    with tempfile.TemporaryDirectory() as scratch:
+        result = Path(scratch, "rows.json")
+        process = multiprocessing.Process(target=run_peer, args=(peer, steps, result))
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit("the peer failed")
+        theirs = json.loads(result.read_text())
+        return [
+            row | {"label": step, "peer": theirs[f"{target} {step}"]}
+            for target in LAYOUTS
+            for step, row in zip(steps, run_ours(target, steps, result), strict=True)
+        ]
+
+
+def print_table(rows: list[Row]) -> None:
+    print("\n| Target | Step | vLLM's kernels | Ours | Ratio | Floor | Experts a layer |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for row in rows:
+        ours, peer = row["ms"], row["peer"]
+        print(
+            f"| `{row['target']}` | `{row['label']}` | {peer['ms']:.2f} | {ours:.2f} "
+            f"| {peer['ms'] / ours:.2f}× | {row['floor_ms']:.1f} "
+            f"| {peer['experts_per_layer']} / {row['experts_per_layer']} |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", type=Path, help="the folder that benchmarks/peer/pack.py wrote")
+    parser.add_argument("--steps", default=STEPS)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="what chart.py reads")
+    args = parser.parse_args()
+    if not (args.peer / "humming.zip").exists():
+        parser.error(f"{args.peer} holds no peer: run benchmarks/peer/pack.py {args.peer}")
+    rows = compare(args.peer.resolve(), args.steps.split(","))
+    print_table(rows)
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
