@@ -19,6 +19,7 @@ SHARED_DEVICE_BYTES = 2 << 30
 
 # The kernels' code, cuBLAS and the collectives' buffers; and what the allocator cannot hand out.
 _LIBRARY_BYTES, _SLACK = 1 << 30, 0.005
+_ACTIVATION_SLACK = 0.25  # Steps of other sizes leave blocks that the longest cannot use.
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class MemoryPlan:
             parts["vision tower"] = rank.tower(vision)
             if (self.directory / "preprocessor_config.json").exists():
                 parts["vision tower"] += rank.image(vision, vision.patch_limits(self.directory)[0])
-        return parts | {"libraries and slack": _LIBRARY_BYTES + int(_SLACK * parts["weights"])}
+        slack = _SLACK * parts["weights"] + _ACTIVATION_SLACK * parts["activations"]
+        return parts | {"libraries and slack": _LIBRARY_BYTES + int(slack)}
 
     @cached_property
     def pages(self) -> int:
