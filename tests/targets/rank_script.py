@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from kimi_k3_vl import peer_memory, routing
 from kimi_k3_vl.runner import mpi
+from kimi_k3_vl.runner.plan import Plan, Row
+from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
 
 LATE_RANK = 5
@@ -47,6 +49,10 @@ def main(way):
 
         cluster.step = step_and_compare_ranks
         assert_matches_oracle(cluster, case)
+        want = oracle.expected(case)  # A long prompt's rows are shared between the ranks.
+        logits = cluster.step(Plan([Row(want["long.input_ids"].tolist(), 0, 1, [1, 2, 3])], []))
+        limit = oracle.FP32_LIMIT if device == CPU else 0.03
+        oracle.assert_rows_within(logits[0], want["long.logits"][-1], limit)
         print("matches", flush=True)
 
 
