@@ -124,6 +124,8 @@ def test_what_only_a_target_refuses_runs_the_generic_model_under_auto(changes, r
         ({"nope_dim": 64}, "qk_nope_head_dim is 64", False),
         ({"rope_dim": 32}, "qk_rope_head_dim is 32", False),
         ({"v_dim": 64}, "v_head_dim is 64", False),
+        ({"v_dim": 256}, "v_head_dim is 256; .* no wider than its keys", True),
+        ({"decay_bound": -6.0}, "gate_lower_bound is -6.0; the GPU kernels need at least", False),
         ({"q_rank": 100}, "q_lora_rank is 100", False),
         ({"q_rank": 8200}, "q_lora_rank is 8200", False),
         ({"hidden_size": 576}, "hidden_size is 576", False),

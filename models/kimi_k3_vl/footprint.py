@@ -16,6 +16,7 @@ _SMALL_ROWS, _WIDE_ROWS = 8, 64  # of the targets' two sets of exchanges
 _GRAPH_BYTES_A_LAYER = 160 << 10  # what the driver keeps for a layer's launches in one graph
 _SAMPLER_COPIES = 16  # of the logits: sorting them and summing in fp64 is the worst case
 _RECORD_PLANES = 6  # what a KDA layer keeps of a verified row, for each channel
+_KDA_COPIES = 12  # of a prefilled row's channels: its projections, its chunk's operands, its output
 _TOWER_SPAN = 4096  # patches that pass through a block's projections together
 
 
@@ -94,7 +95,7 @@ class Footprint:
         # Attention may expand a whole span of cached tokens, however short the step.
         expanded = self._mla_heads * (config.nope_dim + config.rope_dim + config.v_dim)
         span = TOKENS_AT_ONCE * (2 * config.kv_rank + expanded)
-        attention = tokens * 12 * self._kda_heads * config.kda_head_dim + span
+        attention = tokens * _KDA_COPIES * self._kda_heads * config.kda_head_dim + span
         scratch = self._item * max(min(tokens, TOKENS_AT_ONCE) * routed, attention)
         verifying = 0
         if drafter := self._drafter:

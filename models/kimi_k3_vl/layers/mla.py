@@ -90,10 +90,8 @@ class Mla:
     def _attend_span(self, q: Tensor, rows: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
         """The heads' outputs, and the logarithms of their softmaxes' sums."""
         (heads, v_dim, rank), nope_dim, width = self.v_up.shape, self.k_up.shape[2], q.shape[2]
-        latent, both = (
-            rows[:, :rank].expand(heads, -1, -1),
-            q.new_empty(heads, len(rows), v_dim + width),
-        )
+        latent = rows[:, :rank].expand(heads, -1, -1)
+        both = q.new_empty(heads, len(rows), v_dim + width)
         values, keys, shared = both.tensor_split([v_dim, v_dim + nope_dim], 2)
         torch.bmm(latent, self.v_up.mT, out=values)
         torch.bmm(latent, self.k_up, out=keys)
