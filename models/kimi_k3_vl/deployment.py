@@ -49,3 +49,7 @@ class Deployment:
     block_reuse: bool = False
     speculation: str | None = None  # the `decoding_type`
     drafter: DrafterConfig | None = None  # unset in a host that brings its own
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // TOKENS_PER_PAGE)

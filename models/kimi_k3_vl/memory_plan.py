@@ -1,7 +1,6 @@
 """What fits on a device, decided before any weight is read. Imports no torch."""
 
 import bisect
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from kimi_k3_vl import limits
 from kimi_k3_vl.config import ConfigError
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment, Mapping
+from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment, Mapping, pages_for
 from kimi_k3_vl.footprint import Footprint
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.vision_config import VisionConfig
@@ -63,12 +62,12 @@ class MemoryPlan:
     @cached_property
     def pages(self) -> int:
         cache, page = self.options.kv_cache_config, self._rank.page()
-        pages = self._states * _pages_for(self._longest)
+        pages = self._states * pages_for(self._longest)
         if cache.max_tokens:
-            pages = min(pages, _pages_for(cache.max_tokens))
+            pages = min(pages, pages_for(cache.max_tokens))
         elif self.ranks > 1 or self.free is None:
             default = SHARED_DEVICE_BYTES // self.ranks // page
-            pages = min(pages, max(default, _pages_for(self.options.max_seq_len or 1)))
+            pages = min(pages, max(default, pages_for(self.options.max_seq_len or 1)))
         if self.free is not None:
             left = self.free - sum(self.fixed.values())
             budget = int(left * cache.free_gpu_memory_fraction) // self.ranks
@@ -182,7 +181,3 @@ def _first(values: range, plan_for: Callable[[int], MemoryPlan]) -> int | None:
     """The first value whose plan fits, where all later ones do too."""
     place = bisect.bisect_left(values, True, key=lambda value: plan_for(value).fits)
     return values[place] if place < len(values) else None
-
-
-def _pages_for(tokens: int) -> int:
-    return math.ceil(tokens / TOKENS_PER_PAGE)

@@ -11,7 +11,7 @@ from kimi_k3_vl import LLM, SamplingParams, routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.checkpoint import SyntheticWeights
 from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.deployment import Deployment, Mapping, pages_for
 from kimi_k3_vl.drafter_config import DrafterConfig
 from kimi_k3_vl.footprint import Footprint
 from kimi_k3_vl.layers.drafter import Drafter
@@ -21,7 +21,7 @@ from kimi_k3_vl.layers.vision import VisionEncoder
 from kimi_k3_vl.memory_plan import MemoryPlan
 from kimi_k3_vl.runner.caches import CacheLayout
 from kimi_k3_vl.runner.inputs import Inputs
-from kimi_k3_vl.runner.plan import Limits, Plan, Row, pages_for
+from kimi_k3_vl.runner.plan import Limits, Plan, Row
 from kimi_k3_vl.vision_config import VisionConfig
 from tests import oracle
 from tests.memory.allocations import META, Allocations

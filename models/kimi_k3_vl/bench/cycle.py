@@ -12,7 +12,7 @@ from kimi_k3_vl.bench import timing
 from kimi_k3_vl.bench.step import RankBench, Shape
 from kimi_k3_vl.checkpoint import SyntheticWeights
 from kimi_k3_vl.config import ConfigError, ModelConfig
-from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.deployment import Deployment, pages_for
 from kimi_k3_vl.drafter_config import DrafterConfig
 from kimi_k3_vl.layers.taps import Taps
 from kimi_k3_vl.ops.draft_paging import DraftRows
@@ -20,7 +20,7 @@ from kimi_k3_vl.ops.launch import recording
 from kimi_k3_vl.runner.caches import CacheLayout
 from kimi_k3_vl.runner.cycle import Cycles, Rank
 from kimi_k3_vl.runner.inputs import Inputs
-from kimi_k3_vl.runner.plan import Choosing, Drafting, Limits, pages_for
+from kimi_k3_vl.runner.plan import Choosing, Drafting, Limits
 from kimi_k3_vl.runner.ranks import LoopbackRank
 
 

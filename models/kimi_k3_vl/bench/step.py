@@ -16,7 +16,7 @@ from kimi_k3_vl.bench import timing
 from kimi_k3_vl.bench.floor import Floor
 from kimi_k3_vl.checkpoint import SyntheticWeights
 from kimi_k3_vl.config import ConfigError, ModelConfig
-from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.deployment import Deployment, pages_for
 from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.layers.taps import Taps
 from kimi_k3_vl.ops.check import checked_call
@@ -25,7 +25,7 @@ from kimi_k3_vl.ops.launch import arch_of, recording
 from kimi_k3_vl.ops.op import Op, interposed
 from kimi_k3_vl.runner.caches import CacheLayout
 from kimi_k3_vl.runner.inputs import Inputs
-from kimi_k3_vl.runner.plan import Limits, Plan, Row, pages_for
+from kimi_k3_vl.runner.plan import Limits, Plan, Row
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE
+from kimi_k3_vl.deployment import TOKENS_PER_PAGE, pages_for
 from kimi_k3_vl.ops.op import Draw, require
 
 
@@ -41,7 +41,7 @@ class DraftRows:
     def require_within(self, cache: DraftCache, tokens: int) -> None:
         for pages, start, stop in self.each(tokens):
             require(0 <= start < stop <= len(pages) * TOKENS_PER_PAGE, "a length does not fit")
-            used = pages[: -(-stop // TOKENS_PER_PAGE)] // cache.page_stride
+            used = pages[: pages_for(stop)] // cache.page_stride
             require(((used >= 0) & (used < len(cache.pages))).all(), "a page is outside the pool")
 
 
@@ -50,7 +50,7 @@ def example_pages(
 ) -> tuple[DraftCache, DraftRows]:
     """Shuffled pages of (layers, KV heads, head_dim), with NaN past each request's rows."""
     *heads, dim = shape
-    each = -(-(max(starts) + rows) // TOKENS_PER_PAGE)
+    each = pages_for(max(starts) + rows)
     count = len(starts) * each
     cache = DraftCache(draw.normal(count, *heads, 2, TOKENS_PER_PAGE, dim), page_stride=3)
     table = 3 * draw.distinct(count, count).view(-1, each)

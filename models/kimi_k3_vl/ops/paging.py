@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import MlaCache
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE
+from kimi_k3_vl.deployment import TOKENS_PER_PAGE, pages_for
 from kimi_k3_vl.ops.op import Draw, require
 
 
@@ -19,7 +19,7 @@ def places(cache: MlaCache, pages: Tensor, start: int, stop: int) -> tuple[Tenso
 
 def cached_rows(cache: MlaCache, pages: Tensor, start: int, stop: int) -> Tensor:
     """A copy of those tokens, gathered in whole pages."""
-    ids = pages[start // TOKENS_PER_PAGE : -(-stop // TOKENS_PER_PAGE)]
+    ids = pages[start // TOKENS_PER_PAGE : pages_for(stop)]
     rows = cache.pages[ids.long() + cache.page_offset].flatten(0, 1)
     return rows[start % TOKENS_PER_PAGE :][: stop - start]
 
@@ -42,7 +42,7 @@ def require_paged(cache: MlaCache, page_table: Tensor, kv_lens: Tensor, rows: in
 
 def example_paging(draw: Draw, lengths: list[int]) -> dict[str, Any]:
     """The second of two interleaved layers, in shuffled pages, with NaN past each request's end."""
-    requests, per_request = len(lengths), -(-max(lengths) // TOKENS_PER_PAGE)
+    requests, per_request = len(lengths), pages_for(max(lengths))
     count = requests * per_request
     cache = MlaCache(draw.normal(2 * count, TOKENS_PER_PAGE, 576), page_offset=1)
     table = 2 * draw.distinct(count, count).view(requests, per_request)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, ImageRows
-from kimi_k3_vl.runner.plan import Limits, Plan, pages_for
+from kimi_k3_vl.deployment import pages_for
+from kimi_k3_vl.runner.plan import Limits, Plan
 from kimi_k3_vl.runner.sampler import DRAWS_WIDTH
 from kimi_k3_vl.runner.transfer import staged
 

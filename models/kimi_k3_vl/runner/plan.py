@@ -4,7 +4,6 @@ import enum
 from dataclasses import dataclass, field, replace
 
 from kimi_k3_vl.batch import ImageRows
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE
 
 RESERVED = 0  # the slot and the page that belong to padding rows, and never to a request
 
@@ -70,7 +69,3 @@ class Limits:
     max_num_tokens: int
     snapshots: int = 0  # further slots, which hold the states of prefixes; 0 turns reuse off
     drafting: Drafting | None = None
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // TOKENS_PER_PAGE)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import NamedTuple
 
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE
+from kimi_k3_vl.deployment import TOKENS_PER_PAGE, pages_for
 from kimi_k3_vl.runner.acceptance import Acceptance, Trial
-from kimi_k3_vl.runner.plan import Limits, Plan, Row, pages_for
+from kimi_k3_vl.runner.plan import Limits, Plan, Row
 from kimi_k3_vl.runner.pool import Pool
 from kimi_k3_vl.runner.request import Request
 
