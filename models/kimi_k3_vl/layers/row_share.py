@@ -11,7 +11,7 @@ from torch import Tensor
 from kimi_k3_vl.comm import Communicator
 from kimi_k3_vl.ops.attn_res import Tap
 
-MAX_WHOLE_TOKENS = 64  # up to here, a second collective's latency costs more than it saves
+MAX_WHOLE_TOKENS = 64  # a step this short has too few rows to be worth a second collective
 
 Update = Callable[[Tensor, Tap | None], Tensor]  # of this rank's rows, with where to tap them
 

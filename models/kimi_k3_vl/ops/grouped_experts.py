@@ -26,7 +26,9 @@ class GroupedExperts(Op):
     CELLS = (
         Cell("the fewest tokens, on thin experts", tokens=65, width=192, count=896),
         Cell("a short chunk in a group", tokens=1024, width=768, count=896, local=range(224, 448)),
-        Cell("every width of the product", tokens=2500, width=192, count=448, local=range(96)),
+        Cell(
+            "the widest runs, on thin experts", tokens=2500, width=192, count=448, local=range(96)
+        ),
         Cell("several runs an expert, and half a stage", tokens=700, **_SMALL),
         Cell("Blackwell's form", tokens=700, portable=True, **_SMALL),
         Cell("Blackwell's form, on few pairs", tokens=70, portable=True, **_SMALL),
