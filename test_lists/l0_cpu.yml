@@ -12,6 +12,7 @@ l0_cpu:
   - tests/test_checkpoint.py TIMEOUT (2)
   - tests/test_tensor_files.py -m "not gpu" TIMEOUT (2)
   - tests/test_packaging.py TIMEOUT (2)
+  - tests/test_peer_memory.py TIMEOUT (2)
   - tests/chat TIMEOUT (2)
   - tests/csrc TIMEOUT (2)
   - tests/memory -m "not gpu" TIMEOUT (2)

@@ -4,6 +4,7 @@ Both functions are collective, and `allgather` takes one Python object from each
 buffers stay mapped until the process ends, since a peer may be writing to them at any time.
 """
 
+import ctypes
 import logging
 import socket
 from collections.abc import Callable
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 AllGather = Callable[[Any], list[Any]]
+
+_HANDLE_BYTES = 64  # of both kinds
 
 logger = logging.getLogger(__name__)
 
@@ -34,16 +37,21 @@ def _call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+def _bytes_of(handle: Any) -> bytes:
+    """By address, since not every version of the bindings gives a handle's content a name."""
+    return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
+
+
 class _Ipc:
     name = "CUDA IPC"
 
     def __init__(self, device: torch.device, size: int) -> None:
         self.address = int(_call("cuMemAlloc", size))
-        self.handle = bytes(_call("cuIpcGetMemHandle", self.address).reserved)
+        self.handle = _bytes_of(_call("cuIpcGetMemHandle", self.address))
 
     def open(self, handle: bytes) -> int:
         theirs = _driver().CUipcMemHandle()
-        theirs.reserved = handle
+        ctypes.memmove(theirs.getPtr(), handle, _HANDLE_BYTES)
         lazy_peer_access = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         return int(_call("cuIpcOpenMemHandle", theirs, lazy_peer_access))
 
@@ -66,7 +74,7 @@ class _Fabric:
         self._size = -(-size // page) * page
         allocation = _call("cuMemCreate", self._size, wanted, 0)
         self.address = self._map(allocation)
-        self.handle = bytes(_call("cuMemExportToShareableHandle", allocation, self._kind, 0).data)
+        self.handle = _bytes_of(_call("cuMemExportToShareableHandle", allocation, self._kind, 0))
 
     def open(self, handle: bytes) -> int:
         return self._map(_call("cuMemImportFromShareableHandle", handle, self._kind))
