@@ -136,15 +136,13 @@ def release_successor(when: Any = True) -> None:
         asm("griddepcontrol.launch_dependents;", [], when=when)
 
 
-def barrier_init(barrier: Int32, arrivals: Any, when: Any) -> None:
-    asm("mbarrier.init.shared::cta.b64 [$0], $1;", [barrier, arrivals], when=when)
+def open_barriers(first: Int32, count: int, threads: int) -> None:
+    """The whole block sets up `count` barriers, each of which waits for one arrival."""
+    for start in range(0, count, threads):
+        index = start + cute.arch.thread_idx()[0]
+        asm("mbarrier.init.shared::cta.b64 [$0], 1;", [first + 8 * index], when=index < count)
     asm("fence.mbarrier_init.release.cluster;", [])
-
-
-def warp_arrive(barrier: Int32, lane: Int32) -> None:
-    """One arrival for the whole warp."""
-    cute.arch.sync_warp()
-    asm("mbarrier.arrive.shared::cta.b64 _, [$0];", [barrier], when=lane == 0)
+    cute.arch.sync_threads()
 
 
 def barrier_expect(barrier: Int32, size: Any, when: Any) -> None:

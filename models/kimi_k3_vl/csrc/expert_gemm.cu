@@ -212,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     expert_gemm_kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
-  shared.ring.open(kLoaders + 1, kWarps);
+  shared.ring.open(kLoaders + 1);
   await_predecessor();
   release_successor();
 
@@ -224,6 +224,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     for_own_items(a, warps, [&](const Item& item) { load<kUp>(a, shared, item, turn); });
     asm volatile("cp.async.wait_all;" ::: "memory");
+    shared.ring.close(turn);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 152;");
     for_own_items(a, warps, [&](const Item& item) {

@@ -71,8 +71,7 @@ class Program:
         (lane, warp), base, block = ptx.lane_and_warp(), ptx.shared_base(), cute.arch.block_idx()[0]
         ring = base + warp * self.ring_bytes
         barriers = base + self.barriers + 8 * self.stages * warp
-        ptx.barrier_init(barriers + 8 * lane, 1, lane < self.stages)
-        cute.arch.sync_warp()
+        ptx.open_barriers(base + self.barriers, self.warps * self.stages, 32 * self.warps)
         items = self.count_items(ptx.load(ptx.address(experts, 0), 1)[0], warp, block, count)
         filling = (lane < self.stages) & (lane < items)
         opening = self.source(down, experts, self.locate(lane, warp, block, count), filling)

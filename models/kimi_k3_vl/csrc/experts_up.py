@@ -35,7 +35,10 @@ class Program:
         fitting = (210 << 10 if self.alone else 120 << 10) // self.tile_bytes
         self.stages = min(8, max(1, fitting // FINISHERS * FINISHERS))
         self.finishers = min(FINISHERS, self.stages)  # A stage always has the same finisher.
-        self.barriers = self.stages * self.tile_bytes  # full and summed, by stage
+        self.threads = 32 * (self.warps + self.finishers)
+        self.barriers = (
+            self.stages * self.tile_bytes
+        )  # one a stage, which completes when it is full
 
     def arguments(self) -> list[Any]:
         return [
@@ -57,8 +60,8 @@ class Program:
             latent, weights, experts, pairs, gate_up, hidden, gate_limit, up_limit
         )
         ptx.launch(
-            kernel, blocks, 32 * (self.warps + self.finishers), self.barriers + 16 * self.stages,
-            self.pdl, stream, min_blocks_per_mp=1 if self.alone or self.each > 4 else 2,
+            kernel, blocks, self.threads, self.barriers + 8 * self.stages, self.pdl, stream,
+            min_blocks_per_mp=1 if self.alone or self.each > 4 else 2,
         )  # fmt: skip
 
     @cute.kernel
@@ -67,18 +70,15 @@ class Program:
         gate_limit: Float32, up_limit: Float32,
     ) -> None:  # fmt: skip
         (lane, warp), base = ptx.lane_and_warp(), ptx.shared_base()
-        arrivals, setting_up = (
-            1 + (lane & 1) * (self.warps - 1),
-            (warp == 0) & (lane < 2 * self.stages),
-        )
-        ptx.barrier_init(base + self.barriers + 8 * lane, arrivals, setting_up)
-        cute.arch.sync_threads()
+        ptx.open_barriers(base + self.barriers, self.stages, self.threads)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
         # The heads of the plan are read with its count, so that what follows hits L1.
         head = ptx.load(ptx.address(experts, lane), 1, when=lane < experts.shape[0])[0]
-        ptx.touch(ptx.address(pairs, lane), (warp == 0) & (lane < pairs.shape[0]))
+        thread = 32 * warp + lane
+        ptx.touch(ptx.address(experts, 8 * lane), (warp == 0) & (8 * lane < experts.shape[0]))
+        ptx.touch(ptx.address(pairs, thread), (warp < 4) & (thread < pairs.shape[0]))
         block = cute.arch.block_idx()[0]
         each, extra = ptx.divide(
             cute.arch.shuffle_sync(head, 0) * self.tiles, cute.arch.grid_dim()[0]
@@ -120,7 +120,7 @@ class Program:
 
     def copy(self, base: Int32, n: Int32, source: Int64, when: Any) -> None:
         slot = ptx.divide(n, self.stages)[1]
-        full = base + self.barriers + 16 * slot
+        full = base + self.barriers + 8 * slot
         ptx.barrier_expect(full, self.tile_bytes, when)
         ptx.copy_weights(base + slot * self.tile_bytes, source, self.tile_bytes, full, when)
 
@@ -139,7 +139,7 @@ class Program:
     def multiply(self, base: Int32, n: Int32, warp: Int32, lane: Int32, inputs: list[Any]) -> None:
         (turn, slot), sums = ptx.divide(n, self.stages), ptx.zeros(4)
         own = base + slot * self.tile_bytes + self.each * mxfp4.UNIT_BYTES * warp
-        ptx.barrier_wait(base + self.barriers + 16 * slot, turn)
+        ptx.barrier_wait(base + self.barriers + 8 * slot, turn)
         for i in range(self.each):
             if self.units % self.each:  # Past the end the inputs are zero, and any unit will do.
                 unit = own + ptx.choose(self.each * warp + i < self.units, i * mxfp4.UNIT_BYTES, 0)
@@ -148,7 +148,11 @@ class Program:
             for fragment, x in zip(mxfp4.load_unit(unit, lane), inputs[2 * i :], strict=False):
                 sums = mxfp4.multiply(fragment, x, sums)
         ptx.store(own + 16 * lane, sums)
-        ptx.warp_arrive(base + self.barriers + 16 * slot + 8, lane)
+        cute.arch.barrier_arrive(**self.summed(slot))
+
+    def summed(self, slot: Int32) -> dict[str, Any]:
+        """The hardware barrier at which a stage's finisher waits for all its sums."""
+        return {"barrier_id": 1 + slot, "number_of_threads": 32 * (self.warps + 1)}
 
     def factors(self, weights: Any, columns: list[Int32]) -> list[Float32]:
         return [
@@ -158,8 +162,8 @@ class Program:
 
     def add_up(self, base: Int32, n: Int32, lane: Int32) -> list[Float32]:
         """A tile's gate and up sums. Its stage may then be refilled."""
-        (turn, slot), sums = ptx.divide(n, self.stages), ptx.zeros(4)
-        ptx.barrier_wait(base + self.barriers + 16 * slot + 8, turn)
+        slot, sums = ptx.divide(n, self.stages)[1], ptx.zeros(4)
+        cute.arch.barrier(**self.summed(slot))
         for warp in range(self.warps):
             place = base + slot * self.tile_bytes + self.each * mxfp4.UNIT_BYTES * warp + 16 * lane
             sums = [a + b for a, b in zip(sums, ptx.load(place, 4, Float32), strict=True)]

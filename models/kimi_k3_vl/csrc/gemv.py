@@ -106,10 +106,7 @@ class Program:
             first_row - member * self.own,
         )
 
-        for first in cutlass.range_constexpr(0, self.stages + 2, THREADS):
-            index = first + thread
-            ptx.barrier_init(base + self.barriers + 8 * index, 1, index < self.stages + 2)
-        cute.arch.sync_threads()
+        ptx.open_barriers(base + self.barriers, self.stages + 2, THREADS)
         if cutlass.const_expr(self.team > 1):
             ptx.barrier_expect(base + self.swapped, self.staged - self.partials, thread == 0)
             cute.arch.cluster_arrive_relaxed()

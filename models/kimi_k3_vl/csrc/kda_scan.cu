@@ -67,26 +67,29 @@ __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
   const int slice = blockIdx.x, head = blockIdx.y, request = blockIdx.z;
   const int first_row = a.ragged.first_rows[request];
   const int length = a.ragged.first_rows[request + 1] - first_row;
+  const unsigned turns = ceil_div(length, kChunk);
   const bool fresh = a.ragged.fresh[request];
-  shared.ring.open(1, kWarps);
+  shared.ring.open(1);
   await_predecessor();
   const int slot = *step.slots.at(request);
 
   if (warp == kWarps) {
     const Chunk* chunk =
         a.ragged.chunks + int64_t(a.ragged.first_chunks[request]) * gridDim.y + head;
-    for (int turn = 0; lane == 0 && turn * kChunk < length; ++turn, chunk += gridDim.y) {
+    for (unsigned turn = 0; turn < turns; ++turn, chunk += gridDim.y) {
       Doorbell& filled = shared.ring.claim(turn);
-      filled.expect(sizeof(ChunkOperands) + sizeof(ChunkValues));
-      filled.copy_in(&shared.operands[turn % kStages], &chunk->operands, sizeof(ChunkOperands));
-      filled.copy_in(&shared.values[turn % kStages], &chunk->values[slice], sizeof(ChunkValues));
+      if (lane == 0) {
+        filled.expect(sizeof(ChunkOperands) + sizeof(ChunkValues));
+        filled.copy_in(&shared.operands[turn % kStages], &chunk->operands, sizeof(ChunkOperands));
+        filled.copy_in(&shared.values[turn % kStages], &chunk->values[slice], sizeof(ChunkValues));
+      }
+      __syncwarp();
     }
-    __syncwarp();
     for (int part = 0; part < 3; ++part) {
       const int channel = part * step.out.size[1] + head * kDim + slice * kSlice + lane;
       move_window(step, slot, channel, first_row, length, fresh);
     }
-    return;
+    return shared.ring.close(turns);
   }
 
   const int first_value = slice * kSlice + warp * 16;
@@ -102,7 +105,7 @@ __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
     state[i] = {upper.x, upper.y, lower.x, lower.y};
   }
   bf16* out = step.out.at(first_row + lane / 4, head * kDim + first_value + lane % 4 * 2);
-  for (unsigned turn = 0; turn * kChunk < length; ++turn) {
+  for (unsigned turn = 0; turn < turns; ++turn) {
     float4 output[2] = {};
     shared.ring.await(turn);
     advance(shared.operands[turn % kStages], shared.values[turn % kStages], state, output);

@@ -1,42 +1,38 @@
-// A ring of stages in shared memory, between warps that fill them and warps that read them.
+// A ring of stages in shared memory. Every warp of the block either fills them or reads them.
+//
+// Stage s is freed through hardware barrier 1 + s. An mbarrier would need an arrival from every
+// lane, which is slower, or one lane to stand for its warp, which racecheck cannot follow.
 #pragma once
 
 #include "cluster.cuh"
 
 template <int kStages>
 struct Ring {
-  Doorbell filled[kStages], freed[kStages];
+  static_assert(kStages < 16);
+  Doorbell filled[kStages];
 
-  // Called by the whole block, with the arrivals that fill a stage and the warps that read it.
-  __device__ void open(int fills, int readers) {
-    if (threadIdx.x < kStages) {
-      init(filled[threadIdx.x], fills);
-      init(freed[threadIdx.x], readers);
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    }
+  // Called by the whole block, with the arrivals that fill a stage.
+  __device__ void open(int fills) {
+    if (threadIdx.x < kStages) filled[threadIdx.x].init(fills);
     __syncthreads();
   }
 
   // A turn counts the stages since the start.
   __device__ Doorbell& claim(unsigned turn) {
-    freed[turn % kStages].wait(turn / kStages + 1);
+    if (turn >= kStages) {
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + turn % kStages), "r"(blockDim.x) : "memory");
+    }
     return filled[turn % kStages];
+  }
+
+  // The fillers' last call, which leaves no barrier half reached.
+  __device__ void close(unsigned turns) {
+    for (int i = 0; i < kStages; ++i) claim(turns + i);
   }
 
   __device__ void await(unsigned turn) { filled[turn % kStages].wait(turn / kStages); }
 
   __device__ void release(unsigned turn) {
-    __syncwarp();
-    if (threadIdx.x % 32) return;
-    asm volatile(
-        "mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&freed[turn % kStages]))
-        : "memory");
-  }
-
- private:
-  __device__ static void init(Doorbell& bell, int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&bell)),
-                 "r"(arrivals)
-                 : "memory");
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + turn % kStages), "r"(blockDim.x) : "memory");
   }
 };
