@@ -9,8 +9,7 @@ from kimi_k3_vl.checkpoint import Checkpoint, WeightSource
 from kimi_k3_vl.comm import Communicator
 from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.drafter_config import DrafterConfig
-from kimi_k3_vl.layers.shard import pad_to
-from kimi_k3_vl.ops.mailbox import share_of
+from kimi_k3_vl.layers.shard import read_share
 from kimi_k3_vl.tensor_files import CheckpointError
 
 _COPIES = {"embed_tokens.weight", "lm_head.weight"}  # of the target's, which are used instead
@@ -52,11 +51,8 @@ class DrafterShard:
         return tensor.to(self._like.dtype)
 
     def share(self, name: str, axis: int = 0) -> Tensor:
-        """With zeros past the end."""
-        length = self._shapes[f"{name}.weight"][axis]
-        share = share_of(length, self._comm.size)
-        start, stop = (min(rank * share, length) for rank in (self._comm.rank, self._comm.rank + 1))
-        return pad_to(self.whole(name, *[slice(None)] * axis, slice(start, stop)), share, axis)
+        lengths = {name: self._shapes[f"{name}.weight"][axis]}
+        return read_share(self.whole, lengths, axis, self._comm.rank, self._comm.size)
 
     def heads(self, name: str, axis: int = 0) -> Tensor:
         """Neighbouring ranks hold the same head if there are fewer heads than ranks."""

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -51,15 +51,8 @@ class Shard:
         return self.whole(name, *[slice(None)] * axis, slice(part.start, part.stop))
 
     def share(self, *names: str, axis: int = 0) -> Tensor:
-        """This rank's `share_of` the tensors laid end to end, with zeros past the last."""
-        lengths = [self._length(name, axis) for name in names]
-        share = share_of(sum(lengths), self.size)
-        start, pieces = self.rank * share, []
-        for name, length in zip(names, lengths, strict=True):
-            low, high = (min(max(edge, 0), length) for edge in (start, start + share))
-            pieces.append(self.whole(name, *[slice(None)] * axis, slice(low, high)))
-            start -= length
-        return pad_to(torch.cat(pieces, axis), share, axis)
+        lengths = {name: self._length(name, axis) for name in names}
+        return read_share(self.whole, lengths, axis, self.rank, self.size)
 
     def read_experts(self, name: str) -> Experts:
         latent, width = self.config.latent_size, self.config.expert_width
@@ -117,6 +110,19 @@ class _Progress:
                 self._done / 1e9, self._total / 1e9, rate / 1e9, (self._total - self._done) / rate,
             )  # fmt: skip
         return tensor
+
+
+def read_share(
+    read: Callable[..., Tensor], lengths: dict[str, int], axis: int, rank: int, ranks: int
+) -> Tensor:
+    """A rank's `share_of` the named tensors laid end to end, with zeros past the last."""
+    share = share_of(sum(lengths.values()), ranks)
+    start, pieces = rank * share, []
+    for name, length in lengths.items():
+        low, high = (min(max(edge, 0), length) for edge in (start, start + share))
+        pieces.append(read(name, *[slice(None)] * axis, slice(low, high)))
+        start -= length
+    return pad_to(torch.cat(pieces, axis), share, axis)
 
 
 def pad_to(x: Tensor, length: int, axis: int = 0) -> Tensor:
