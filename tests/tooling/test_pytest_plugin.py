@@ -181,9 +181,11 @@ def test_the_audit_fails_a_test_that_no_list_runs_where_it_can(run, changes, cau
     assert cause in result.text
 
 
-def test_an_import_error_is_reported_as_itself(run, pytester):
+@pytest.mark.parametrize("options", [[], ["-n", "2"]], ids=["one process", "workers"])
+def test_an_import_error_is_reported_as_itself_and_nothing_runs(run, pytester, options):
     (pytester.path / "tests" / "test_b.py").write_text("import a_missing_module")
-    result = run("tests/test_b.py")
+    result = run("tests -k twice", options=options)
     assert result.ret != 0
+    assert "passed" not in result.parseoutcomes()
     assert "a_missing_module" in result.text
     assert "collects nothing" not in result.text

@@ -14,6 +14,7 @@ MARKERS = (
     "gate: a target's accuracy gate, which the lists name one by one",
     "gpu: needs a CUDA GPU",
     "multi_gpu(count): needs that many GPUs, one for each rank",
+    "whole_gpu: needs a CUDA GPU that no other test is using",
     "outside_data(variable): needs files that are not in the repository, in the folder it names",
 )
 
@@ -41,6 +42,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_itemcollected(item: pytest.Item) -> None:
     if item.get_closest_marker("multi_gpu"):
+        item.add_marker("whole_gpu")
+    if item.get_closest_marker("whole_gpu"):
         item.add_marker("gpu")
     if variables := collected.missing_data(item):
         item.add_marker(pytest.mark.skip(reason=f"needs outside data: set {', '.join(variables)}"))
@@ -95,8 +98,10 @@ class ListRun:
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        # After an import error every check here would blame the lists, and pytest stops anyway.
-        if not session.testsfailed:
+        # After an import error every check here would blame the lists. With -n, pytest would go on.
+        if session.testsfailed:
+            items.clear()
+        else:
             try:
                 self._select(session.config, items)
             except ValueError as error:
