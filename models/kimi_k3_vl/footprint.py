@@ -127,7 +127,8 @@ class Footprint:
     def image(self, vision: VisionConfig, patches: int) -> int:
         """The peak of encoding one image."""
         inner = vision.heads * vision.head_dim
-        kept = max(4 * vision.width, 2 * (vision.width + inner), vision.width + vision.text_width)
+        projected = vision.width + vision.text_width // 4  # four patches make a token
+        kept = max(4 * vision.width, 2 * (vision.width + inner), projected)
         passing = 8 * max(vision.mlp_width, 2 * inner, 3 * vision.patch**2)
         return self._item * (patches * kept + min(patches, _TOWER_SPAN) * passing)
 
