@@ -17,16 +17,18 @@ run: $(SETUP)
 	$(PYTHON) examples/first_run.py
 
 # A process for each core, since the tests' tensors are too small to share among threads.
+# On a GPU too, the host sets their time.
 WORKERS := --numprocesses auto --maxprocesses 8 --dist worksteal
+test test-gpu: export OMP_NUM_THREADS := 1
+
 test: export CUDA_VISIBLE_DEVICES :=
-test: export OMP_NUM_THREADS := 1
 test: $(SETUP)
 	$(KIMI_K3) test-list --context l0_cpu --output build/l0_cpu.txt
 	$(PYTHON) -m pytest --test-list build/l0_cpu.txt --check-lists $(WORKERS) $(PYTEST_ARGS)
 
 test-gpu: $(SETUP)
 	$(KIMI_K3) test-list --gpu --output build/l0_gpu.txt
-	$(PYTHON) -m pytest --test-list build/l0_gpu.txt $(PYTEST_ARGS)
+	$(PYTHON) -m pytest --test-list build/l0_gpu.txt $(WORKERS) $(PYTEST_ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check

@@ -1,3 +1,4 @@
+import fcntl
 import gc
 
 import pytest
@@ -19,3 +20,17 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through torch and every test
+
+
+@pytest.fixture(autouse=True)
+def turn_on_the_gpu(request, tmp_path_factory):
+    """A run's processes share the GPU, except during a `whole_gpu` test."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    whole = request.node.get_closest_marker("whole_gpu")
+    with open(tmp_path_factory.getbasetemp().parent / "gpu.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if whole else fcntl.LOCK_SH)
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import openai
 import pytest
 from PIL import Image, ImageDraw
 
@@ -51,6 +50,7 @@ def test_generate_prints_the_answer(capsys):
 
 
 def test_the_openai_package_streams_a_whole_tool_round_trip(port):
+    openai = pytest.importorskip("openai")
     client = openai.OpenAI(
         base_url=f"http://127.0.0.1:{port}/v1",
         api_key="secret",

@@ -1,6 +1,7 @@
 """The accuracy half of a gate: the demo model's held-out tasks, scored through the HTTP API."""
 
 import functools
+import sys
 from contextlib import contextmanager
 
 from kimi_k3_vl import LLM, demo, routing
@@ -49,7 +50,7 @@ def check_drafter(drafter, count, target=None, **options):
     with _served(demo.NAME, target or "generic", options) as client:
         faults = find_faults(functools.partial(check_case, client), cases, NARROW)
         length = client.take_acceptance_length()
-    print(f"\n{drafter}: {len(faults)} of {len(cases)} wrong, acceptance length {length:.2f}")
+    _report(f"{drafter}: {len(faults)} of {len(cases)} wrong, acceptance length {length:.2f}")
     assert 100 * (len(cases) - len(faults)) >= LEAST_PERCENT * len(cases), faults
     assert length >= LEAST_ACCEPTANCE_LENGTH
     return length
@@ -73,8 +74,12 @@ def _scores(label, client):
         waves = [cases[start : start + WAVE] for start in range(0, FULL, WAVE)]
         faults = [fault for wave in waves for fault in find_faults(check, wave, WAVE)]
         scores[name] = 100 * (FULL - len(faults)) / FULL
-        print(f"\n{label}, {name}: {scores[name]:.1f}% of {FULL}", *faults[:2], end="", flush=True)
+        _report(f"{label}, {name}: {scores[name]:.1f}% of {FULL}", *faults[:2])
     return scores
+
+
+def _report(line, *more):
+    print(f"\n{line}", *more, file=sys.stderr)  # pytest's workers have no stdout
 
 
 def _target(target, scratch, options):

@@ -31,8 +31,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def draw():
-    yield Draw(GPU, torch.Generator(GPU).manual_seed(0))
-    torch.cuda.empty_cache()
+    return Draw(GPU, torch.Generator(GPU).manual_seed(0))
 
 
 def at_the_end_of_a_large_pool(pool):

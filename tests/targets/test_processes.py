@@ -12,7 +12,9 @@ from tests.runner.processes import mpiexec, started
     ("way", "case"),
     [
         pytest.param("gloo", "tiny", id="general collectives"),
-        pytest.param("ipc", "heads128", id="peer memory with a late rank", marks=pytest.mark.gpu),
+        pytest.param(
+            "ipc", "heads128", id="peer memory with a late rank", marks=pytest.mark.whole_gpu
+        ),
     ],
 )
 def test_every_path_matches_the_oracle_with_the_same_bytes_in_each_process(way, case, monkeypatch):

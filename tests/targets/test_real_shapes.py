@@ -11,6 +11,7 @@ from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.checkpoint import SyntheticWeights
 from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.layers import mla
 from kimi_k3_vl.layers import model as generic
 from kimi_k3_vl.ops.check import references
 from kimi_k3_vl.ops.launch import arch_of
@@ -60,12 +61,20 @@ def run_target(name, device):
     return logits, chosen[::ranks]
 
 
+def attention_in_fp32(q, k, v, is_causal, scale):
+    """In place of torch's flash attention, which takes no fp32 on a GPU."""
+    scores = q @ k.mT * scale
+    if is_causal:
+        scores += torch.full_like(scores, -torch.inf).triu(1)
+    return scores.softmax(-1) @ v, scores.logsumexp(-1)
+
+
 def release():
     gc.collect()
     torch.cuda.empty_cache()
 
 
-@pytest.mark.gpu
+@pytest.mark.whole_gpu
 def test_both_targets_agree_with_the_unsharded_references(monkeypatch):
     device, results = torch.device("cuda", 0), {}
     if torch.cuda.get_device_properties(device).total_memory < 110e9:
@@ -75,6 +84,7 @@ def test_both_targets_agree_with_the_unsharded_references(monkeypatch):
         results[name] = run_target(name, device)
     release()
     monkeypatch.setattr(generic, "load_kernels", lambda *_: None)
+    monkeypatch.setattr(mla, "_GPU_FLASH", attention_in_fp32)
     unsharded = Deployment(CONFIG, Mapping(), "cpu", dtype="float32")
     cluster = Cluster(unsharded, SyntheticWeights(CONFIG), device, requests=REQUESTS, mode="off")
     for name, (logits, chosen) in results.items():
