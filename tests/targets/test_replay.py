@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from kimi_k3_vl import routing
-from kimi_k3_vl.bench import REAL_SIZE
+from kimi_k3_vl.batch import KdaCache
+from kimi_k3_vl.bench import REAL_SIZE, timing
 from kimi_k3_vl.bench.step import RankBench, Shape
 from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.ops import experts, gemv, launch
@@ -63,3 +64,23 @@ def test_the_benchmarks_check_passes_and_catches_a_wrong_kernel(bench, monkeypat
     monkeypatch.setattr(gemv.Gemv, "launch", lambda *a, **k: right(*a, **k) * 1.03)
     with pytest.raises(AssertionError, match="gemv differs"):
         bench.check(Shape(1, context=200))
+
+
+@pytest.mark.parametrize("requests", [2, 8, 33])
+def test_thousands_of_replays_from_one_state_give_the_same_bits(bench, requests):
+    """A race between a ring's reads and its refill shows in about one step of a thousand."""
+    batch, caches = bench.inputs(Shape(requests, context=3000))
+    pools = [pool for c in caches if isinstance(c, KdaCache) for pool in (c.conv, c.state)]
+    start = [pool.clone() for pool in pools]
+    want = bench.model.forward(batch, caches)
+    differing = torch.zeros((), dtype=torch.int64, device=want.device)
+
+    def step():
+        for pool, content in zip(pools, start, strict=True):
+            pool.copy_(content)
+        differing.add_((bench.model.forward(batch, caches) != want).any())
+
+    replay = timing.captured(step)
+    for _ in range(5000):
+        replay()
+    assert differing == 0

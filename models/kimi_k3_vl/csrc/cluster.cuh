@@ -7,6 +7,12 @@ __device__ inline uint32_t shared_address(const void* place) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(place));
 }
 
+// Comes between a stage's reads and the bulk copy that overwrites it. A barrier alone lets a warp
+// pass with a read still queued, which the copy engine can overtake. racecheck does not see that.
+__device__ inline void fence_refill() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // An mbarrier that completes a phase when the bytes that one thread announced have landed. A
 // store to another block rings it without the fence that a cluster barrier would cost.
 struct Doorbell {

@@ -166,6 +166,11 @@ def send(block: int, place: Int32, value: Float32, barrier: Int32, when: Any) ->
     asm(text, [place, value, barrier], when=when)
 
 
+def fence_refill() -> None:
+    """As in `cluster.cuh`: comes between a stage's reads and the copy that overwrites it."""
+    asm("fence.proxy.async.shared::cta;", [])
+
+
 def copy_weights(place: Int32, source: Int64, size: Any, barrier: Int32, when: Any) -> None:
     asm(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "

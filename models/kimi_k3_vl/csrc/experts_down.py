@@ -102,6 +102,7 @@ class Program:
             turn, slot = ptx.divide(n, self.stages)
             ptx.barrier_wait(barriers + 8 * slot, turn)
             sums = self.multiply(ring + slot * self.item_bytes, lane, inputs, sums)
+            ptx.fence_refill()
             cute.arch.sync_warp()
             self.copy(ring, barriers, slot, source, refill)
             if cutlass.const_expr(not self.peers):  # noqa: SIM102 - one is decided when compiling

@@ -167,7 +167,7 @@ class Program:
         for warp in range(self.warps):
             place = base + slot * self.tile_bytes + self.each * mxfp4.UNIT_BYTES * warp + 16 * lane
             sums = [a + b for a, b in zip(sums, ptx.load(place, 4, Float32), strict=True)]
-        ptx.asm("fence.proxy.async.shared::cta;", [])
+        ptx.fence_refill()
         cute.arch.sync_warp()
         return [value * mxfp4.POSTSCALE for value in sums]
 

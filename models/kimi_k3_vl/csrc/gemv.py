@@ -201,6 +201,7 @@ class Program:
         warp: Int32,
     ) -> None:
         """Replaces `count` finished stages, a warp each."""
+        ptx.fence_refill()
         cute.arch.sync_threads()
         if (warp < count) & (first + warp + self.stages < self.total):
             self.fetch(base, matrix, first_row, first + warp + self.stages, lane)

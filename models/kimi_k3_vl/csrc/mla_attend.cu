@@ -155,6 +155,7 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
                                         16 * tile + lane / 8 % 2 * 8];
       mma(sums[tile], load_matrices<true>(row), p[2 * step], p[2 * step + 1]);
     }
+    if (page + kStages < pages) fence_refill();
     __syncthreads();
     if (page + kStages < pages) prepare(page + kStages);
     if (upcoming) copy(page + kStages, upcoming);

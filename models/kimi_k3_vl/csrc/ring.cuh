@@ -33,6 +33,7 @@ struct Ring {
   __device__ void await(unsigned turn) { filled[turn % kStages].wait(turn / kStages); }
 
   __device__ void release(unsigned turn) {
+    fence_refill();
     asm volatile("bar.arrive %0, %1;" ::"r"(1 + turn % kStages), "r"(blockDim.x) : "memory");
   }
 };
