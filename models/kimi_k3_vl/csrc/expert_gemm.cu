@@ -70,6 +70,7 @@ __device__ void load(const Arguments& a, Shared& shared, const Item& item, unsig
   for (int stage = 0, left = a.x.size[1]; left > 0; ++stage, ++turn, left -= 64) {
     Doorbell& filled = shared.ring.claim(turn);
     if (thread == kLoaders - 1) {
+      fence_refill();
       filled.expect(sizeof(shared.units[0]));
       copy_box(shared.units[turn % kStages], a.boxes, stage * (kUp ? 1 : 2) * kUnitBytes,
                item.first_warp * (kUp ? 2 : 1), item.expert, filled);

@@ -79,6 +79,7 @@ __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
     for (unsigned turn = 0; turn < turns; ++turn, chunk += gridDim.y) {
       Doorbell& filled = shared.ring.claim(turn);
       if (lane == 0) {
+        fence_refill();
         filled.expect(sizeof(ChunkOperands) + sizeof(ChunkValues));
         filled.copy_in(&shared.operands[turn % kStages], &chunk->operands, sizeof(ChunkOperands));
         filled.copy_in(&shared.values[turn % kStages], &chunk->values[slice], sizeof(ChunkValues));

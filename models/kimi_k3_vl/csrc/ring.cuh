@@ -17,7 +17,7 @@ struct Ring {
     __syncthreads();
   }
 
-  // A turn counts the stages since the start.
+  // A turn counts the stages since the start. A bulk copy into the stage needs `fence_refill`.
   __device__ Doorbell& claim(unsigned turn) {
     if (turn >= kStages) {
       asm volatile("bar.sync %0, %1;" ::"r"(1 + turn % kStages), "r"(blockDim.x) : "memory");
@@ -33,7 +33,6 @@ struct Ring {
   __device__ void await(unsigned turn) { filled[turn % kStages].wait(turn / kStages); }
 
   __device__ void release(unsigned turn) {
-    fence_refill();
     asm volatile("bar.arrive %0, %1;" ::"r"(1 + turn % kStages), "r"(blockDim.x) : "memory");
   }
 };
