@@ -27,6 +27,8 @@ from kimi_k3_vl.runner.caches import CacheLayout
 from kimi_k3_vl.runner.inputs import Inputs
 from kimi_k3_vl.runner.plan import Limits, Plan, Row
 
+_CHECKED_TOKENS = 1 << 18  # of all requests: a check copies the cache, and both must fit
+
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
@@ -141,7 +143,8 @@ class RankBench:
         return statistics.mean(experts or [0])
 
     def _row(self, shape: Shape, floor: Floor) -> dict[str, Any]:
-        experts = self.check(shape)
+        context = max(shape.tokens, min(shape.context, _CHECKED_TOKENS // shape.requests))
+        experts = self.check(dataclasses.replace(shape, context=context))
         return {
             "gpu": torch.cuda.get_device_name(),
             "target": self.model.name,
