@@ -2,7 +2,7 @@
 
 A block owns `tiles * height` outputs. Bulk copies stream the weights through a ring of stages, each
 one tile by one step's columns, and fill the ring before the input is ready. The 8 warps split a
-step's columns, and refill up to half of the ring at a time.
+step's columns, and refill up to a quarter of the ring at a time.
 
 Every block reads the whole input, which at 8 tokens can be as large as its weights. So a `team` of
 two blocks may share their rows instead, take half of the columns each, and swap partial sums.
@@ -53,7 +53,7 @@ class Program:
         self.total = self.all_tiles * self.steps
         self.stages = max(1, min(self.total, self.ring_bytes // self.stage_bytes))
         self.ahead = min(self.total, self.stages + self.l2_bytes // self.stage_bytes)
-        self.batch = max(1, min(self.stages // 2, WARPS))
+        self.batch = max(1, min(self.stages // 4, WARPS))
         self.release = divmod(self.total * max(self.release_percent, 0) // 100, self.all_tiles)
         # With few tiles a step is too short to hide the load of the next one's input, so all of
         # the input is loaded at once. That takes a register for every 64 columns.

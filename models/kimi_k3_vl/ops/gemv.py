@@ -56,7 +56,7 @@ class Gemv(Op):
         Cell("MLA input", tokens=3, rows=904, k=7168, pushed=136),
         Cell("MLA query", tokens=2, rows=1152, k=1536),
         Cell("MLA key absorption, in a wide step", tokens=61, rows=512, k=128, heads=6),
-        Cell("attention output", tokens=8, rows=7168, k=768, pushed=7168),
+        Cell("attention output", tokens=8, rows=7168, k=768, pushed=7168, blocks=112),
         Cell("dense gate and up", tokens=4, rows=4224, k=7168),
         Cell("dense down", tokens=5, rows=7168, k=2112, pushed=7168),
         Cell("MoE front", tokens=7, rows=1048, k=7168, pushed=280, fp32=True),

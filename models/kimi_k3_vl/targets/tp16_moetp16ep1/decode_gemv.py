@@ -19,8 +19,8 @@ from .weights import split_kda_projection
 _L2_KIB = 160 if switch("KIMI_K3_L2_PREFETCH", default=True) else 0
 SPLIT_KDA_PROJECTION = switch("KIMI_K3_SPLIT_KDA_PROJECTION", default=False)
 
-# A launch fills its ring while the projection before it still runs, so the rings of neighbours in
-# this order must fit one SM together. A ring is never larger than its block's weights.
+# A launch fills its ring as soon as it fits on an SM beside those that still run. A ring is never
+# larger than its block's weights. 112 blocks push the hidden width in whole 128-byte lines.
 # Between two residual updates, some launch must wait for its input before it releases the next.
 SITES = {
     "kda_in": Tiling(blocks=115, ring_kib=116, l2_kib=_L2_KIB, release_percent=60),
@@ -28,11 +28,11 @@ SITES = {
     "mla_in": Tiling(ring_kib=116, paired=True),
     "mla_query": Tiling(release_percent=-1),
     "mla_absorb": Tiling(release_percent=-1),
-    "attention_out": Tiling(release_percent=-1),
+    "attention_out": Tiling(blocks=112, ring_kib=104, release_percent=-1),
     "dense_in": Tiling(ring_kib=108),
     "dense_out": Tiling(),
     "moe_front": Tiling(ring_kib=116, paired=True),
-    "moe_tail": Tiling(release_percent=-1),
+    "moe_tail": Tiling(blocks=112, release_percent=-1),
     "head": Tiling(ring_kib=108),
 }
 
