@@ -66,10 +66,13 @@ def test_the_benchmarks_check_passes_and_catches_a_wrong_kernel(bench, monkeypat
         bench.check(Shape(1, context=200))
 
 
-@pytest.mark.parametrize("requests", [2, 8, 33])
-def test_thousands_of_replays_from_one_state_give_the_same_bits(bench, requests):
-    """A race between a ring's reads and its refill shows in about one step of a thousand."""
-    batch, caches = bench.inputs(Shape(requests, context=3000))
+@pytest.mark.parametrize(
+    ("shape", "replays"),
+    [("2x1@3000", 5000), ("8x1@3000", 5000), ("33x1@3000", 2000), ("1x512", 1000)],
+)
+def test_thousands_of_replays_from_one_state_give_the_same_bits(bench, shape, replays):
+    """Without `fence_refill`, one step of 8 requests in a hundred differs."""
+    batch, caches = bench.inputs(Shape.parse(shape, 0, CONFIG))
     pools = [pool for c in caches if isinstance(c, KdaCache) for pool in (c.conv, c.state)]
     start = [pool.clone() for pool in pools]
     want = bench.model.forward(batch, caches)
@@ -81,6 +84,6 @@ def test_thousands_of_replays_from_one_state_give_the_same_bits(bench, requests)
         differing.add_((bench.model.forward(batch, caches) != want).any())
 
     replay = timing.captured(step)
-    for _ in range(5000):
+    for _ in range(replays):
         replay()
     assert differing == 0
