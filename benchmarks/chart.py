@@ -42,11 +42,12 @@ def main() -> None:
     rows = [row for row in json.loads(args.results.read_text()) if row["label"] in STEPS]
     targets = list(dict.fromkeys(row["target"] for row in rows))
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
-    figure, panels = plt.subplots(1, 2, sharey=True, figsize=(9, 3.4), layout="constrained")
+    figure = plt.figure(figsize=(9, 3.4), layout="constrained")
+    (panels,) = figure.subplots(1, len(targets), sharey=True, squeeze=False)
     for axes, target in zip(panels, targets, strict=True):
         draw(axes, [row for row in rows if row["target"] == target])
     panels[0].invert_yaxis()
-    panels[1].legend(frameon=False)
+    panels[-1].legend(frameon=False)
     figure.suptitle(f"One rank of 16 on an {rows[0]['gpu']}: random weights, exchanges in loopback")
     figure.savefig(args.picture, metadata={"Date": None})
 

@@ -14,6 +14,7 @@ import multiprocessing
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,14 @@ def by_context(steps: list[str]) -> dict[str, list[str]]:
     return grouped
 
 
-def run_peer(peer: Path, steps: list[str], result: Path) -> None:
+def run_peer(peer: Path, targets: list[str], steps: list[str], result: Path) -> None:
     """The peer's own `main`, for each layout and context. It is imported once, as that is slow."""
     sys.path.insert(0, str(peer))
     rank_step, rows = importlib.import_module("rank_step"), {}
-    for target, layout in LAYOUTS.items():
+    for target in targets:
         for context, group in by_context(steps).items():
             shapes = ",".join(step.partition("@")[0] for step in group)
-            sys.argv[1:] = ["--layout", layout, "--steps", shapes, "--context", context]
+            sys.argv[1:] = ["--layout", LAYOUTS[target], "--steps", shapes, "--context", context]
             sys.argv += ["--json", str(result)]
             rank_step.main()
             measured = json.loads(result.read_text())
@@ -54,20 +55,18 @@ def run_ours(target: str, steps: list[str], result: Path) -> list[Row]:
     return json.loads(result.read_text())
 
 
-def compare(peer: Path, steps: list[str]) -> list[Row]:
+def compare(peer: Path, targets: list[str], steps: list[str]) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "rows.json")
-        process = multiprocessing.Process(target=run_peer, args=(peer, steps, result))
+        process = multiprocessing.Process(target=run_peer, args=(peer, targets, steps, result))
         process.start()
         process.join()
         if process.exitcode:
             sys.exit("the peer failed")
         theirs = json.loads(result.read_text())
-        return [
-            row | {"label": step, "peer": theirs[f"{target} {step}"]}
-            for target in LAYOUTS
-            for step, row in zip(steps, run_ours(target, steps, result), strict=True)
-        ]
+        for target in targets:
+            for step, row in zip(steps, run_ours(target, steps, result), strict=True):
+                yield row | {"label": step, "peer": theirs[f"{target} {step}"]}
 
 
 def print_table(rows: list[Row]) -> None:
@@ -85,15 +84,20 @@ def print_table(rows: list[Row]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the folder that benchmarks/peer/pack.py wrote")
+    parser.add_argument("--targets", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--steps", default=STEPS)
     parser.add_argument("--json", type=Path, metavar="FILE", help="what chart.py reads")
     args = parser.parse_args()
     if not (args.peer / "humming.zip").exists():
         parser.error(f"{args.peer} holds no peer: run benchmarks/peer/pack.py {args.peer}")
-    rows = compare(args.peer.resolve(), args.steps.split(","))
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {args.json.parent}")
+    rows = []
+    for row in compare(args.peer.resolve(), args.targets, args.steps.split(",")):
+        rows.append(row)
+        if args.json:  # now, so that an interrupted run keeps its finished targets
+            args.json.write_text(json.dumps(rows, indent=1) + "\n")
     print_table(rows)
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1) + "\n")
 
 
 if __name__ == "__main__":
