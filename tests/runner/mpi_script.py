@@ -21,8 +21,9 @@ prompts = [text, {"prompt_token_ids": pictured, "multi_modal_data": images}]
 results = []
 for options in job["engines"]:
     llm = LLM(job["model"], **options)
-    logits = [result.outputs[0].generation_logits for result in llm.generate(prompts, params)]
-    results.append((llm.engine.worker.name, logits))
+    replies = [result.outputs[0] for result in llm.generate(prompts, params)]
+    cycles = sum(reply.acceptance.cycles for reply in replies if reply.acceptance)
+    results.append((llm.engine.worker.name, cycles, [reply.generation_logits for reply in replies]))
     if options is not job["engines"][-1]:  # scripts often leave their last engine open
         llm.shutdown()
 torch.save(results, sys.argv[2])

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from tests import oracle
+from tests.oracle import drafters
 from tests.runner import support
 from tests.runner.processes import mpiexec, started
 
@@ -32,11 +33,14 @@ def run_script(folder, processes, engines, failing_rank=None):
 
 def test_a_script_on_16_processes_runs_once_and_matches_the_oracle_in_every_model(tmp_path):
     engines = [*map(support.target_options, support.TARGETS), {"tensor_parallel_size": 16}]
+    drafter = drafters.fitted("dspark", oracle.HERE / "tiny", tmp_path)
+    engines.append(support.target_options("tp16_moetp4ep4") | {"speculative_config": drafter})
     status, output = run_script(tmp_path, 16, engines)
     assert status == 0, output
     assert output.count("the script has ended") == 1
-    names, logits = zip(*torch.load(tmp_path / "out.pt"), strict=True)
-    assert names == (*support.TARGETS, "generic")
+    names, cycles, logits = zip(*torch.load(tmp_path / "out.pt"), strict=True)
+    assert names == (*support.TARGETS, "generic", "tp16_moetp4ep4")
+    assert [count > 0 for count in cycles] == [False, False, False, True]
     for prompts in logits:
         for rows, name in zip(prompts, ("short", "image"), strict=True):
             oracle.assert_rows_within(rows, WANT[f"{name}.greedy_logits"][:3], oracle.FP32_LIMIT)
