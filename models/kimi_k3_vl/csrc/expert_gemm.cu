@@ -53,11 +53,14 @@ __device__ void for_own_items(const Arguments& a, int warps, Visit visit) {
   }
 }
 
-// A stage's loop must stay short: one warp runs it, and it sets the pace of a narrow item.
-// Whatever lies past the matrix arrives as zeros.
-template <bool kUp>
+// A stage's loop must stay short: one warp runs it, and it sets the pace of a narrow item. Such an
+// item gets a loop with fewer `kRows` a thread. Whatever lies past the matrix arrives as zeros.
+template <bool kUp, int kRows = kPairs / 16>
 __device__ void load(const Arguments& a, Shared& shared, const Item& item, unsigned& turn) {
-  constexpr int kRows = kPairs / 16;
+  constexpr int kFewer = kRows > 3 ? 3 : kRows - 1;
+  if constexpr (kFewer > 0) {
+    if (item.count <= 16 * kFewer) return load<kUp, kFewer>(a, shared, item, turn);
+  }
   const int thread = threadIdx.x % kLoaders, vector = thread % 8;
   const bf16* rows[kRows];
 #pragma unroll
@@ -109,9 +112,11 @@ __device__ void decode(const Arguments& a, const Unit& unit, int fragment, uint4
       fragment ? uint2{unit.codes.z, unit.codes.w} : uint2{unit.codes.x, unit.codes.y};
   const uint32_t scales = unit.scales + 0x64646464;
   auto scaled = [&](uint32_t pair, int lower) {
-    const uint32_t scale =
-        __byte_perm(scales, 0, 0x4040 + 0x101 * (2 * fragment + lower)) * a.shift7;
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(scale));
+    // Both fragments' scales share a word, since the product can take either half for free.
+    const uint32_t both = (lower ? scales >> 1 : scales * a.shift7) & 0x7f807f80;
+    const auto halves = reinterpret_cast<const __nv_bfloat162&>(both);
+    const auto scale = fragment ? __high2bfloat162(halves) : __low2bfloat162(halves);
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(reinterpret_cast<const uint32_t&>(scale)));
     return pair;
   };
   for (int i = 0; i < 2; ++i) {
@@ -135,7 +140,7 @@ __device__ void multiply(const Arguments& a, Shared& shared, int stage, int firs
            operands[i / 2][half]);
   }
   if constexpr (kWgmma) {
-    const uint32_t x = swizzled_rows(shared.x[stage]) + 4 * first;
+    const uint32_t x = swizzled_rows(shared.x[0]) + stage * (sizeof(shared.x[0]) / 16) + 4 * first;
     for (int i = 0; i < 4 * kBlocks; ++i) pin(operands[i / 4][i % 2][i / 2 % 2]);
     begin_wgmmas();
     for (int i = 0; i < 4 * kBlocks; ++i) {
@@ -161,7 +166,8 @@ __device__ void multiply(const Arguments& a, Shared& shared, int stage, int firs
 template <bool kUp, bool kWgmma, int kEights>
 __device__ void compute(const Arguments& a, Shared& shared, const Item& item, int warps,
                         unsigned& turn) {
-  const int lane = threadIdx.x % 32, warp = item.first_warp + threadIdx.x / 32;
+  const int lane = threadIdx.x % 32, warp = item.first_warp + uniform(threadIdx.x / 32);
+  turn = uniform(turn);
   int pairs[ceil_div(kEights, 4)];
   for (int i = 0; i < ceil_div(kEights, 4); ++i) {
     pairs[i] = 32 * i + lane < item.count ? item.pairs[32 * i + lane] : -1;
@@ -219,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   constexpr bool kWgmma = kHasWgmma && !kPortable;
   const int warps = a.weights.size[1] / (kUp ? 2 : 1);
-  const int group = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0);
+  const int group = uniform(threadIdx.x / 128);
   unsigned turn = 0;
   if (group == kWarps / 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");

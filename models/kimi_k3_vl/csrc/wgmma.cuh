@@ -9,11 +9,13 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
+// Tells the compiler that `x` is the same in all lanes, as what goes into a descriptor must be.
+__device__ inline unsigned uniform(unsigned x) { return __shfl_sync(kWholeWarp, x, 0); }
+
 // Rows of 128 bytes, aligned to 1,024, in which row r keeps its vector v at place v ^ r % 8.
-// This is their descriptor's low word, to which 16 columns add 2. The shuffle tells the compiler
-// that it is the same in all lanes.
+// This is their descriptor's low word, to which every 16 bytes add 1.
 __device__ inline uint32_t swizzled_rows(const void* first) {
-  return __shfl_sync(kWholeWarp, shared_address(first) >> 4 | 1 << 16, 0);
+  return shared_address(first) >> 4 | 1 << 16;
 }
 
 // Keeps the compiler from moving a register's other uses into the span of a product.
