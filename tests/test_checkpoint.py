@@ -15,8 +15,9 @@ from safetensors.torch import load_file, save_file
 from kimi_k3_vl import LLM, routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.checkpoint import Checkpoint, CheckpointError, SyntheticWeights
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.tensor_table import text_tensors
 from tests import oracle

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from kimi_k3_vl.cli import flags
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.options import Options
 from tests import oracle
 

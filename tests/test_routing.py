@@ -8,8 +8,9 @@ import pytest
 
 from kimi_k3_vl import limits, machine, routing
 from kimi_k3_vl.cli.main import main
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.errors import ConfigError
 from tests.oracle import HERE
 
 MODEL = HERE / "heads128"

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kimi_k3_vl.config import ConfigError
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.tokenizer import Tokenizer
 from tests.chat.support import (
     BOS,

@@ -3,11 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kimi_k3_vl.errors import ConfigError, GenerationError, RequestError
+
 if TYPE_CHECKING:
     from kimi_k3_vl.runner.llm import LLM
     from kimi_k3_vl.runner.request import SamplingParams
 
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "ConfigError", "GenerationError", "RequestError", "SamplingParams"]
 
 # Imported on first use, so that routing and `kimi-k3 explain` do not wait for torch.
 _MODULES = {"LLM": "runner.llm", "SamplingParams": "runner.request"}

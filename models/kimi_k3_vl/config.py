@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from kimi_k3_vl.errors import ConfigError
+
 ARCHITECTURES = ("KimiK3ForConditionalGeneration", "KimiLinearForCausalLM")
 
 # Switches that change the maths, with the one value that is implemented. One that is absent is
@@ -25,10 +27,6 @@ _SWITCHES: dict[str, Any] = {
     "num_nextn_predict_layers": 0,
     "tie_word_embeddings": False,
 }
-
-
-class ConfigError(ValueError):
-    """A configuration that cannot be read, or that asks for something not implemented."""
 
 
 def read_json(path: Path) -> dict[str, Any]:

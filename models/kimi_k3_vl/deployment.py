@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.drafter_config import DrafterConfig
+from kimi_k3_vl.errors import ConfigError
 
 TOKENS_PER_PAGE = 64
 TOKENS_AT_ONCE = 8192  # bounds the scratch of the experts, and of attention over a long context

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kimi_k3_vl.config import ConfigError, ModelConfig, Section, read_json
+from kimi_k3_vl.config import ModelConfig, Section, read_json
+from kimi_k3_vl.errors import ConfigError
 
 STREAM_VARIABLE = "KIMI_K3_AUX_ATTN_RES_STREAM"
 MOST_DRAFTS = 15  # a target verifies at most 16 rows of a request

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment, Mapping
 from kimi_k3_vl.drafter_config import DrafterConfig
+from kimi_k3_vl.errors import ConfigError
 
 GPU_ARCHS = ("sm_90", "sm_100")
 MAX_GPU_RANKS = 32

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from typing import NamedTuple
 
-from kimi_k3_vl.config import ConfigError
+from kimi_k3_vl.errors import ConfigError
 
 
 class Gpu(NamedTuple):

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from kimi_k3_vl import limits
-from kimi_k3_vl.config import ConfigError
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment, Mapping, pages_for
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.footprint import Footprint
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.vision_config import VisionConfig

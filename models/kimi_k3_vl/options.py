@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment, Mapping
 from kimi_k3_vl.drafter_config import DrafterConfig
+from kimi_k3_vl.errors import ConfigError
 
 
 def _no_boolean(value: Any) -> Any:

@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from kimi_k3_vl import limits
-from kimi_k3_vl.config import ConfigError
 from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.limits import Criterion
 
 MODES = ("off", "auto", "require")

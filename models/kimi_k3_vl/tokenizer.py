@@ -8,7 +8,8 @@ from pathlib import Path
 
 import tiktoken
 
-from kimi_k3_vl.config import ConfigError, read_json
+from kimi_k3_vl.config import read_json
+from kimi_k3_vl.errors import ConfigError
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

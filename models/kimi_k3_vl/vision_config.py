@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kimi_k3_vl.config import ConfigError, ModelConfig, Section, read_json
+from kimi_k3_vl.config import ModelConfig, Section, read_json
+from kimi_k3_vl.errors import ConfigError
 
 BOARD_SQUARE, BOARD_WHITE, BOARD_GREY = 8, 255, 180  # the background of transparent pixels
 

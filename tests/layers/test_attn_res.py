@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from kimi_k3_vl.config import ConfigError
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.attn_res import ResidualStream, Site, fusion
 from kimi_k3_vl.ops import launch
 from kimi_k3_vl.ops.mailbox import Inbox

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kimi_k3_vl.checkpoint import Checkpoint, CheckpointError, SyntheticWeights
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.images import Preprocessor
 from kimi_k3_vl.layers import vision
 from kimi_k3_vl.layers.vision import VisionEncoder

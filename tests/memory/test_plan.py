@@ -11,7 +11,8 @@ from kimi_k3_vl import LLM, machine
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.checkpoint import Checkpoint
 from kimi_k3_vl.cli.main import main
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.memory_plan import MemoryPlan
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.worker import Worker

@@ -3,9 +3,8 @@ import torch
 
 from kimi_k3_vl import LLM, SamplingParams
 from kimi_k3_vl.chat.fields import Field
-from kimi_k3_vl.errors import RequestError
+from kimi_k3_vl.errors import GenerationError, RequestError
 from kimi_k3_vl.layers.vision import VisionEncoder
-from kimi_k3_vl.runner.request import GenerationError
 from tests import oracle
 from tests.chat.support import IMAGE, png_declaring
 from tests.runner import support

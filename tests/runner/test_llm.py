@@ -5,9 +5,7 @@ import pytest
 import torch
 
 from kimi_k3_vl import LLM, SamplingParams
-from kimi_k3_vl.config import ConfigError
-from kimi_k3_vl.errors import RequestError
-from kimi_k3_vl.runner.request import GenerationError
+from kimi_k3_vl.errors import ConfigError, GenerationError, RequestError
 from tests import oracle
 from tests.runner import support
 from tests.runner.support import assert_continues_as_the_oracle, fp32_llm, greedy, prompt_ids

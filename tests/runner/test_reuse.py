@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from kimi_k3_vl import LLM
-from kimi_k3_vl.runner.request import GenerationError
+from kimi_k3_vl.errors import GenerationError
 from tests import oracle
 from tests.chat.support import IMAGE
 from tests.runner import support

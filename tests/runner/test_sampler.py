@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kimi_k3_vl import SamplingParams
-from kimi_k3_vl.runner.request import GenerationError
+from kimi_k3_vl.errors import GenerationError
 from kimi_k3_vl.runner.sampler import Sample, Turn, choose
 from tests.runner.support import make_request
 

@@ -9,10 +9,9 @@ import torch
 
 from kimi_k3_vl import SamplingParams
 from kimi_k3_vl.batch import KdaCache
-from kimi_k3_vl.config import ConfigError
+from kimi_k3_vl.errors import ConfigError, GenerationError
 from kimi_k3_vl.ops.accept import accept
 from kimi_k3_vl.runner.plan import Choosing, Plan
-from kimi_k3_vl.runner.request import GenerationError
 from kimi_k3_vl.runner.sampler import draw_ahead, draws_ahead
 from tests import oracle
 from tests.oracle import drafters

@@ -9,8 +9,9 @@ import torch
 from kimi_k3_vl import routing
 from kimi_k3_vl.batch import Batch, ImageRows
 from kimi_k3_vl.checkpoint import SyntheticWeights
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.ops.check import validating
 from kimi_k3_vl.ops.op import interposed

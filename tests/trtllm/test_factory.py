@@ -7,7 +7,7 @@ import torch
 from tensorrt_llm import _models, _ranks, _settings
 
 from kimi_k3_vl import routing
-from kimi_k3_vl.config import ConfigError
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE, factory, settings, shell
 from tests.trtllm.engine import Engine, read_config, text_only
 

@@ -9,8 +9,7 @@ from tensorrt_llm import _models, _settings
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.checkpoint import CheckpointError
-from kimi_k3_vl.config import ConfigError
-from kimi_k3_vl.errors import RequestError
+from kimi_k3_vl.errors import ConfigError, RequestError
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE
 from tests import oracle
 from tests.trtllm.engine import Engine, read_config, text_only

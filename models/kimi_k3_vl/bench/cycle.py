@@ -11,9 +11,10 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.bench import timing
 from kimi_k3_vl.bench.step import RankBench, Shape
 from kimi_k3_vl.checkpoint import SyntheticWeights
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import Deployment, pages_for
 from kimi_k3_vl.drafter_config import DrafterConfig
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.taps import Taps
 from kimi_k3_vl.ops.draft_paging import DraftRows
 from kimi_k3_vl.ops.launch import recording

@@ -15,8 +15,9 @@ from kimi_k3_vl.batch import Batch, Caches, KdaCache
 from kimi_k3_vl.bench import timing
 from kimi_k3_vl.bench.floor import Floor
 from kimi_k3_vl.checkpoint import SyntheticWeights
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.deployment import Deployment, pages_for
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.layers.taps import Taps
 from kimi_k3_vl.ops.check import checked_call

@@ -9,8 +9,9 @@ from pathlib import Path
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.cli import bench_ops
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.demo import locate
+from kimi_k3_vl.errors import ConfigError
 
 _COLUMNS = (
     "target", "step", "context", "ms", "floor_ms", "experts_per_layer", "launches", "resident_gb"

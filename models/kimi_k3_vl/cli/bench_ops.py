@@ -6,8 +6,9 @@ from pathlib import Path
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.demo import locate
+from kimi_k3_vl.errors import ConfigError
 
 _COLUMNS = {
     "site": "<16", "op": "<13", "calls": ">6", "mb": ">9.2f", "us": ">8.1f", "tb_per_s": ">10.2f",

@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 
 from kimi_k3_vl import limits, machine, routing
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.csrc import cache
 from kimi_k3_vl.demo import locate
 from kimi_k3_vl.deployment import Deployment
 from kimi_k3_vl.drafter_config import DrafterConfig
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.drafter import drafter_kernels
 from kimi_k3_vl.layers.dry_run import kernels_of
 from kimi_k3_vl.ops.check import cell_kernels

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from kimi_k3_vl.config import ConfigError
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.ops.launch import arch_of
 from kimi_k3_vl.ops.op import all_ops
 from kimi_k3_vl.ops.self_check import check_ops

@@ -4,8 +4,9 @@ import argparse
 import sys
 
 from kimi_k3_vl import limits, machine, routing
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.demo import locate
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.memory_plan import MemoryPlan
 from kimi_k3_vl.options import Options
 

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from kimi_k3_vl import routing
-from kimi_k3_vl.config import ConfigError
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE, check
 
 _ENTRY = Path(__file__).parents[1] / "trtllm" / "entry" / "kimi_k3_trtllm"

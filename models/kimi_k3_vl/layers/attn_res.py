@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.shard import Shard
 from kimi_k3_vl.ops.attn_res import Tap, attn_res
 from kimi_k3_vl.ops.launch import positive, switch

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from kimi_k3_vl.config import ConfigError
 from kimi_k3_vl.csrc.cache import Kernel, load
+from kimi_k3_vl.errors import ConfigError
 
 _recordings: list[list[Kernel]] = []
 

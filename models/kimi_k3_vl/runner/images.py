@@ -11,12 +11,12 @@ from torch import Tensor
 from kimi_k3_vl.batch import ImageRows
 from kimi_k3_vl.chat.album import Album
 from kimi_k3_vl.chat.sources import ImageSources
-from kimi_k3_vl.config import ConfigError, ModelConfig
-from kimi_k3_vl.errors import RequestError
+from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.errors import ConfigError, GenerationError, RequestError
 from kimi_k3_vl.images import Preprocessor
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.plan import Row
-from kimi_k3_vl.runner.request import GenerationError, PlacedImage, Request
+from kimi_k3_vl.runner.request import PlacedImage, Request
 from kimi_k3_vl.vision_config import VisionConfig
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,9 @@ import torch
 
 from kimi_k3_vl import limits, routing
 from kimi_k3_vl.checkpoint import WeightSource
-from kimi_k3_vl.config import ConfigError, ModelConfig
+from kimi_k3_vl.config import ModelConfig
 from kimi_k3_vl.demo import locate
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.memory_plan import MemoryPlan
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.ranks import InProcessRanks, LoopbackRank

@@ -12,6 +12,7 @@ import pydantic
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE
+from kimi_k3_vl.errors import GenerationError as GenerationError
 from kimi_k3_vl.runner.acceptance import Acceptance
 
 if TYPE_CHECKING:
@@ -20,10 +21,6 @@ if TYPE_CHECKING:
     from kimi_k3_vl.chat.parser import Delta, ReplyParser
     from kimi_k3_vl.images import Picture
     from kimi_k3_vl.runner.text import TextStream
-
-
-class GenerationError(RuntimeError):
-    """A request that was accepted and then failed."""
 
 
 _Stops = Annotated[

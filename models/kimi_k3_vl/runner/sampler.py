@@ -17,15 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.drafter_config import MOST_DRAFTS
+from kimi_k3_vl.errors import GenerationError
 from kimi_k3_vl.runner.plan import Choosing
-from kimi_k3_vl.runner.request import (
-    GenerationError,
-    Logprobs,
-    Request,
-    SamplingParams,
-    Token,
-    TokenConstraint,
-)
+from kimi_k3_vl.runner.request import Logprobs, Request, SamplingParams, Token, TokenConstraint
 from kimi_k3_vl.runner.transfer import Download, upload
 
 _GREEDY_BELOW = 1e-5

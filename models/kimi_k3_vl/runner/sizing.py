@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 
 from kimi_k3_vl import machine
-from kimi_k3_vl.config import ConfigError
 from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.memory_plan import MemoryPlan
 from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.plan import Limits

@@ -13,8 +13,8 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.batch import Batch, Caches
 from kimi_k3_vl.checkpoint import Checkpoint, SyntheticWeights, WeightSource
 from kimi_k3_vl.comm import Communicator
-from kimi_k3_vl.config import ConfigError
 from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.drafter import load_drafter_kernels
 from kimi_k3_vl.layers.drafter_weights import open_drafter
 from kimi_k3_vl.layers.vision import VisionEncoder

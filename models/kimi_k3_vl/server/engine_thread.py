@@ -13,8 +13,9 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
+from kimi_k3_vl.errors import GenerationError
 from kimi_k3_vl.runner.engine import Engine, Results
-from kimi_k3_vl.runner.request import GenerationError, Request, Token
+from kimi_k3_vl.runner.request import Request, Token
 from kimi_k3_vl.server.errors import ApiError
 from kimi_k3_vl.server.metrics import Metrics, Timing
 

@@ -8,8 +8,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kimi_k3_vl.errors import RequestError
-from kimi_k3_vl.runner.request import GenerationError
+from kimi_k3_vl.errors import GenerationError, RequestError
 
 
 class ApiError(RequestError):

@@ -8,8 +8,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from kimi_k3_vl.errors import GenerationError
 from kimi_k3_vl.runner.engine import Engine
-from kimi_k3_vl.runner.request import GenerationError, Request, Token
+from kimi_k3_vl.runner.request import Request, Token
 
 _SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2, 3, 4, 5, 7)]
 

@@ -13,9 +13,9 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict
 from starlette.requests import ClientDisconnect
 
-from kimi_k3_vl.errors import RequestError
+from kimi_k3_vl.errors import GenerationError, RequestError
 from kimi_k3_vl.runner.chat import Chats
-from kimi_k3_vl.runner.request import GenerationError, Request, SamplingParams, Token
+from kimi_k3_vl.runner.request import Request, SamplingParams, Token
 from kimi_k3_vl.server.engine_thread import EngineThread, Updates
 from kimi_k3_vl.server.errors import ApiError, describe
 

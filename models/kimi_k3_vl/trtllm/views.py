@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, Caches, ImageRows, KdaCache, MlaCache
-from kimi_k3_vl.config import ConfigError
 from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.errors import ConfigError
 
 
 @dataclass(frozen=True)
