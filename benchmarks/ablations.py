@@ -24,13 +24,15 @@ from torch import Tensor
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.bench.step import RankBench, Shape
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.layers.exchange import OneShot
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.distributed.exchange import OneShot
 from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mla import Mla
-from kimi_k3_vl.layers.shard import pad_to
-from kimi_k3_vl.ops import experts, gemv, launch
-from kimi_k3_vl.ops.mailbox import Inbox
+from kimi_k3_vl.ops.comm.lamport import Inbox
+from kimi_k3_vl.ops.core import launch
+from kimi_k3_vl.ops.gemm import gemv
+from kimi_k3_vl.ops.moe import experts
+from kimi_k3_vl.weights.shard import pad_to
 
 SHAPES = (Shape(1), Shape(8), Shape(64))
 

@@ -10,9 +10,9 @@ import functools
 import torch
 
 from kimi_k3_vl.bench import REAL_SIZE, timing
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.layers.attn_res import ResidualStream, Site
-from kimi_k3_vl.ops.mailbox import Inbox
+from kimi_k3_vl.ops.comm.lamport import Inbox
 
 FORMS = ("unfused", "per_token", "persistent")
 

@@ -23,14 +23,14 @@ import torch
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
-from kimi_k3_vl.checkpoint import Checkpoint
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment
-from kimi_k3_vl.footprint import Footprint
-from kimi_k3_vl.layers.loopback import Loopback
-from kimi_k3_vl.ops.launch import arch_of
-from kimi_k3_vl.tensor_files import DTYPE_NAMES, THREADS, ShardFile
-from kimi_k3_vl.tensor_table import text_tensors
+from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.distributed.backends.loopback import Loopback
+from kimi_k3_vl.ops.core.launch import arch_of
+from kimi_k3_vl.runner.memory.footprint import Footprint
+from kimi_k3_vl.weights.checkpoint import Checkpoint
+from kimi_k3_vl.weights.manifest import text_tensors
+from kimi_k3_vl.weights.safetensors import DTYPE_NAMES, THREADS, ShardFile
 
 Span = tuple[Path, int, int]  # a file, an offset and a size
 

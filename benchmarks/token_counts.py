@@ -12,7 +12,7 @@ import torch
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.bench.step import RankBench, Shape
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.config.model import ModelConfig
 
 
 def measure(bench: RankBench) -> float:

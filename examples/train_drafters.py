@@ -17,12 +17,12 @@ from torch import Tensor
 from examples.train_demo import data
 from examples.train_demo.network import Network
 from examples.train_demo.optimizer import Optimizer
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.config.drafter import DrafterConfig
+from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.demo import DRAFTERS, STORED, weights
-from kimi_k3_vl.drafter_config import DrafterConfig
-from kimi_k3_vl.ops.draft_append import Rope
-from kimi_k3_vl.ops.draft_attend import furthest
-from kimi_k3_vl.ops.maths import rms_norm
+from kimi_k3_vl.ops.core.maths import rms_norm
+from kimi_k3_vl.ops.spec.draft_append import Rope
+from kimi_k3_vl.ops.spec.draft_attend import furthest
 
 DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
 ROWS, ANCHORS = 16, 32  # conversations in a step, and blocks in each

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from kimi_k3_vl import LLM, SamplingParams, routing
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.layers.taps import Taps
-from kimi_k3_vl.ops.op import Cell, Op, all_ops, interposed
-from kimi_k3_vl.runner.inputs import Inputs
-from kimi_k3_vl.runner.plan import Plan, Row
+from kimi_k3_vl.ops.core.op import Cell, Op, all_ops, interposed
+from kimi_k3_vl.runner.executor.inputs import Inputs
+from kimi_k3_vl.runner.scheduler.output import Plan, Row
 from kimi_k3_vl.tooling import drift, new_target, testdb
 from kimi_k3_vl.tooling.checkout import Checkout
 from tests.gates.gate import layout_options

@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from kimi_k3_vl import limits, machine, routing
+from kimi_k3_vl import routing
 from kimi_k3_vl.cli.main import main
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.config import machine, requirements
+from kimi_k3_vl.config.deployment import Deployment, Mapping
+from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.errors import ConfigError
 from tests.oracle import HERE
 
@@ -92,7 +93,7 @@ def test_a_matching_deployment_gets_its_target(mode, changes, name):
     ],
 )
 def test_what_only_a_target_refuses_runs_the_generic_model_under_auto(changes, reason, caplog):
-    limits.check(deployment(**changes))
+    requirements.check(deployment(**changes))
     with pytest.raises(ValueError, match=reason):
         routing.resolve(deployment(**changes), "require")
     with caplog.at_level(logging.WARNING):
@@ -138,7 +139,7 @@ def test_what_only_a_target_refuses_runs_the_generic_model_under_auto(changes, r
 )
 def test_routing_declines_whatever_the_model_refuses(changes, reason, on_cpu_too):
     with pytest.raises(ConfigError, match=reason):
-        limits.check(deployment(**changes))
+        requirements.check(deployment(**changes))
     with pytest.raises(ValueError, match=reason):
         routing.resolve(deployment(**changes), "require")
     assert (routing.route(deployment(**changes | {"arch": "cpu"})).target is None) == on_cpu_too

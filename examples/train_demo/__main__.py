@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from examples.train_demo import data
 from examples.train_demo.network import Network, initial_weights
 from examples.train_demo.optimizer import Optimizer
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.demo import STORED, phrases, tasks, weights
 
 DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")

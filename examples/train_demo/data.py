@@ -15,10 +15,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from kimi_k3_vl.chat.conversation import Conversation
 from kimi_k3_vl.chat.fields import Field
+from kimi_k3_vl.chat.images.preprocess import Preprocessor
 from kimi_k3_vl.chat.prompt import encode
+from kimi_k3_vl.chat.tokenizer import Tokenizer
 from kimi_k3_vl.demo import phrases, tasks
-from kimi_k3_vl.images import Preprocessor
-from kimi_k3_vl.tokenizer import Tokenizer
 
 LENGTH = 448  # tokens in a row; 20 facts and a question fit, with thinking on
 GRID = 8  # patches on the side of the largest picture

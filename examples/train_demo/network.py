@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from examples.train_demo.data import GRID
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.vision import VisionConfig
 from kimi_k3_vl.demo.weights import REPEATS, narrow, round_to_mxfp4, shapes
 from kimi_k3_vl.layers.vision import _TOWER_EPS, _rotary
-from kimi_k3_vl.vision_config import VisionConfig
 
 _CHUNK = 32  # its decay is split at the middle, so each factor stays within e^±80
 

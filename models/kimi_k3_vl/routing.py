@@ -9,10 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kimi_k3_vl import limits
-from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.config import requirements
+from kimi_k3_vl.config.deployment import Deployment, Mapping
+from kimi_k3_vl.config.requirements import Criterion
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.limits import Criterion
 
 MODES = ("off", "auto", "require")
 MODE_VARIABLE = "TRTLLM_MODELING_V2"
@@ -66,7 +66,7 @@ def read_mode(option: str | None) -> str:
 
 
 def route(deployment: Deployment) -> Decision:
-    shared = tuple(limits.criteria(deployment))
+    shared = tuple(requirements.criteria(deployment))
     by_target = {}
     for name in TARGETS:
         by_target[name] = tuple(_module(name, "requirements").criteria(deployment))

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from kimi_k3_vl.tokenizer import Tokenizer
+from kimi_k3_vl.chat.tokenizer import Tokenizer
 from tests.oracle import HERE
 
 CASES = json.loads((HERE / "chat_cases.json").read_bytes())

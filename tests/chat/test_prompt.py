@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from kimi_k3_vl.chat.album import Album
 from kimi_k3_vl.chat.conversation import Conversation
+from kimi_k3_vl.chat.images.inputs import Album
+from kimi_k3_vl.chat.images.preprocess import Preprocessor
+from kimi_k3_vl.chat.images.sources import ImageSources
 from kimi_k3_vl.chat.prompt import encode
-from kimi_k3_vl.chat.sources import ImageSources
 from kimi_k3_vl.errors import RequestError
-from kimi_k3_vl.images import Preprocessor
 from tests.chat.support import (
     BOS,
     CONTROL,

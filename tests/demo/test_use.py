@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from kimi_k3_vl.cli.main import main
-from kimi_k3_vl.ops.kda_decode import KdaCore
+from kimi_k3_vl.ops.kda.kda_decode import KdaCore
 from tests.gates import accuracy
 
 

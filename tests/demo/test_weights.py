@@ -10,7 +10,7 @@ from examples.train_demo import data
 from examples.train_demo.network import Network, initial_weights
 from kimi_k3_vl import LLM, SamplingParams, demo
 from kimi_k3_vl.cli.main import main
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.demo import tasks, weights
 from tests.oracle.make_checkpoint import shards
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kimi_k3_vl.deployment import Mapping
+from kimi_k3_vl.config.deployment import Mapping
 from tests.gates import gate
 
 

@@ -7,8 +7,8 @@ import torch
 
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.attn_res import ResidualStream, Site, fusion
-from kimi_k3_vl.ops import launch
-from kimi_k3_vl.ops.mailbox import Inbox
+from kimi_k3_vl.ops.comm.lamport import Inbox
+from kimi_k3_vl.ops.core import launch
 from tests import oracle
 
 SWITCH, CEILING = "KIMI_K3_FUSED_ATTN_RES", "KIMI_K3_FUSED_ATTN_RES_MAX_TOKENS"

@@ -5,16 +5,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kimi_k3_vl.batch import Batch
-from kimi_k3_vl.checkpoint import CheckpointError
-from kimi_k3_vl.drafter_config import DrafterConfig
+from kimi_k3_vl.config.drafter import DrafterConfig
+from kimi_k3_vl.distributed.backends.in_process import InProcessRanks
 from kimi_k3_vl.layers.drafter import Drafter, cache_shape
-from kimi_k3_vl.layers.drafter_weights import open_drafter
-from kimi_k3_vl.layers.shard import pad_to
-from kimi_k3_vl.ops.accept import accept
-from kimi_k3_vl.ops.draft_paging import DraftCache, DraftRows
-from kimi_k3_vl.ops.mailbox import share_of
-from kimi_k3_vl.runner.ranks import InProcessRanks
+from kimi_k3_vl.ops.comm.lamport import share_of
+from kimi_k3_vl.ops.spec.accept import accept
+from kimi_k3_vl.ops.spec.draft_paging import DraftCache, DraftRows
 from kimi_k3_vl.targets.tp16_moetp4ep4.spec_worker import SpecWorker
+from kimi_k3_vl.weights.drafter import open_drafter
+from kimi_k3_vl.weights.safetensors import CheckpointError
+from kimi_k3_vl.weights.shard import pad_to
 from tests.oracle import drafters
 
 each_case = pytest.mark.parametrize("case", drafters.CASES)

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from kimi_k3_vl.batch import KdaCache
-from kimi_k3_vl.deployment import Mapping
-from kimi_k3_vl.layers.loopback import Loopback
-from kimi_k3_vl.ops.kda_prefill import Span, kda_prefill
-from kimi_k3_vl.runner.plan import Plan, Row
+from kimi_k3_vl.config.deployment import Mapping
+from kimi_k3_vl.distributed.backends.loopback import Loopback
+from kimi_k3_vl.ops.kda.kda_prefill import Span, kda_prefill
+from kimi_k3_vl.runner.scheduler.output import Plan, Row
 from tests import oracle
 from tests.targets.support import Cluster, assert_matches_oracle
 

@@ -8,13 +8,14 @@ import torch
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.batch import KdaCache
-from kimi_k3_vl.deployment import Mapping
-from kimi_k3_vl.layers import mla, moe, row_share
+from kimi_k3_vl.config.deployment import Mapping
+from kimi_k3_vl.distributed import sequence_parallel
+from kimi_k3_vl.layers import mla, moe
 from kimi_k3_vl.layers.taps import Taps
-from kimi_k3_vl.ops.kda_decode import kda_decode
-from kimi_k3_vl.ops.kda_prefill import Span, kda_prefill
-from kimi_k3_vl.ops.op import Draw
-from kimi_k3_vl.runner.plan import Plan, Row
+from kimi_k3_vl.ops.core.op import Draw
+from kimi_k3_vl.ops.kda.kda_decode import kda_decode
+from kimi_k3_vl.ops.kda.kda_prefill import Span, kda_prefill
+from kimi_k3_vl.runner.scheduler.output import Plan, Row
 from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster
 
@@ -91,7 +92,7 @@ def test_writing_into_consumed_storage_changes_no_bit():
 def test_sharing_the_rows_between_ranks_changes_only_roundings(monkeypatch):
     cluster = Cluster.of_oracle("tiny", Mapping(4), mode="off")
     shared = scores_of_a_mixed_step(cluster)
-    monkeypatch.setattr(row_share, "MAX_WHOLE_TOKENS", 1000)
+    monkeypatch.setattr(sequence_parallel, "MAX_WHOLE_TOKENS", 1000)
     for got, want in zip(shared, scores_of_a_mixed_step(cluster), strict=True):
         oracle.assert_rows_within(got, want, oracle.FP32_LIMIT)
 

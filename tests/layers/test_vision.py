@@ -6,13 +6,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kimi_k3_vl.checkpoint import Checkpoint, CheckpointError, SyntheticWeights
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.chat.images.preprocess import Preprocessor
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.vision import VisionConfig
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.images import Preprocessor
 from kimi_k3_vl.layers import vision
 from kimi_k3_vl.layers.vision import VisionEncoder
-from kimi_k3_vl.vision_config import VisionConfig
+from kimi_k3_vl.weights.checkpoint import Checkpoint
+from kimi_k3_vl.weights.safetensors import CheckpointError
+from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests.oracle import FP32_LIMIT, HERE, assert_rows_within, checkpoint, expected
 
 CPU = torch.device("cpu")

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from kimi_k3_vl.ops.mailbox import EMPTY
-from kimi_k3_vl.ops.op import all_ops
-from kimi_k3_vl.ops.self_check import check_cell
+from kimi_k3_vl.ops.comm.lamport import EMPTY
+from kimi_k3_vl.ops.core.op import all_ops
+from kimi_k3_vl.ops.core.self_check import check_cell
 
 CELLS = [
     pytest.param(op, cell, id=f"{op.name}-{cell.why}") for op in all_ops() for cell in op.CELLS

@@ -8,21 +8,21 @@ import torch.nn.functional as F
 
 from kimi_k3_vl.batch import KdaCache, MlaCache
 from kimi_k3_vl.bench import REAL_SIZE
-from kimi_k3_vl.checkpoint import SyntheticWeights
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment, Mapping
-from kimi_k3_vl.layers.loopback import Loopback
+from kimi_k3_vl.config.deployment import Deployment, Mapping
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.distributed.backends.loopback import Loopback
 from kimi_k3_vl.layers.mla import Mla
-from kimi_k3_vl.layers.shard import Shard
-from kimi_k3_vl.ops.draft_append import draft_append
-from kimi_k3_vl.ops.draft_attend import draft_attend
-from kimi_k3_vl.ops.kda_decode import kda_decode
-from kimi_k3_vl.ops.kda_prefill import kda_prefill
-from kimi_k3_vl.ops.kda_verify import kda_verify
-from kimi_k3_vl.ops.mla_append import mla_append
-from kimi_k3_vl.ops.mla_decode import mla_decode
-from kimi_k3_vl.ops.op import Draw
-from kimi_k3_vl.ops.paging import example_paging, places
+from kimi_k3_vl.ops.core.op import Draw
+from kimi_k3_vl.ops.kda.kda_decode import kda_decode
+from kimi_k3_vl.ops.kda.kda_prefill import kda_prefill
+from kimi_k3_vl.ops.kda.kda_verify import kda_verify
+from kimi_k3_vl.ops.mla.mla_append import mla_append
+from kimi_k3_vl.ops.mla.mla_decode import mla_decode
+from kimi_k3_vl.ops.mla.paging import example_paging, places
+from kimi_k3_vl.ops.spec.draft_append import draft_append
+from kimi_k3_vl.ops.spec.draft_attend import draft_attend
+from kimi_k3_vl.weights.shard import Shard
+from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
 from tests.targets.support import GPU
 

@@ -8,8 +8,8 @@ import torch
 from kimi_k3_vl import LLM, SamplingParams
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.layers.drafter import Drafter
-from kimi_k3_vl.runner.plan import RESERVED
 from kimi_k3_vl.runner.request import Request
+from kimi_k3_vl.runner.scheduler.output import RESERVED
 from tests import oracle
 
 TARGETS = {"tp16_moetp4ep4": (4, 4), "tp16_moetp16ep1": (16, 1)}

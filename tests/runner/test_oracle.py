@@ -2,7 +2,7 @@
 
 import pytest
 
-from kimi_k3_vl.runner.plan import Plan, Row
+from kimi_k3_vl.runner.scheduler.output import Plan, Row
 from tests import oracle
 from tests.runner import support
 from tests.runner.support import assert_continues_as_the_oracle, greedy, prompt_ids

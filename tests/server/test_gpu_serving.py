@@ -7,8 +7,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from kimi_k3_vl import LLM
-from kimi_k3_vl.ops.op import all_ops
-from kimi_k3_vl.runner.plan import Plan, Row
+from kimi_k3_vl.ops.core.op import all_ops
+from kimi_k3_vl.runner.scheduler.output import Plan, Row
 from tests import oracle
 from tests.runner import support
 from tests.server.support import complete, serving

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests import oracle
-from tests.chat.schemas import closed
+from tests.chat.grammar.schemas import closed
 from tests.chat.support import (
     ANSWER,
     CASES,

@@ -7,9 +7,10 @@ import types
 import torch
 import torch.distributed as dist
 
-from kimi_k3_vl import peer_memory, routing
-from kimi_k3_vl.runner import mpi
-from kimi_k3_vl.runner.plan import Plan, Row
+from kimi_k3_vl import routing
+from kimi_k3_vl.distributed import peer_memory
+from kimi_k3_vl.distributed.backends import mpi
+from kimi_k3_vl.runner.scheduler.output import Plan, Row
 from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
 

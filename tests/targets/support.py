@@ -3,14 +3,14 @@
 import torch
 
 from kimi_k3_vl import routing
-from kimi_k3_vl.checkpoint import Checkpoint
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment
-from kimi_k3_vl.ops.launch import arch_of
-from kimi_k3_vl.runner.caches import CacheLayout
-from kimi_k3_vl.runner.inputs import Inputs
-from kimi_k3_vl.runner.plan import Limits, Plan, Row
-from kimi_k3_vl.runner.ranks import InProcessRanks
+from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.distributed.backends.in_process import InProcessRanks
+from kimi_k3_vl.ops.core.launch import arch_of
+from kimi_k3_vl.runner.executor.inputs import Inputs
+from kimi_k3_vl.runner.memory.caches import CacheLayout
+from kimi_k3_vl.runner.scheduler.output import Limits, Plan, Row
+from kimi_k3_vl.weights.checkpoint import Checkpoint
 from tests import oracle
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

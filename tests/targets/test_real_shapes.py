@@ -8,16 +8,16 @@ import torch
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
-from kimi_k3_vl.checkpoint import SyntheticWeights
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.config.deployment import Deployment, Mapping
+from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.layers import mla
 from kimi_k3_vl.layers import model as generic
-from kimi_k3_vl.ops.check import references
-from kimi_k3_vl.ops.launch import arch_of
-from kimi_k3_vl.ops.op import interposed
-from kimi_k3_vl.ops.route import route
-from kimi_k3_vl.runner.plan import Plan, Row
+from kimi_k3_vl.ops.core.check import references
+from kimi_k3_vl.ops.core.launch import arch_of
+from kimi_k3_vl.ops.core.op import interposed
+from kimi_k3_vl.ops.moe.route import route
+from kimi_k3_vl.runner.scheduler.output import Plan, Row
+from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
 from tests.targets.support import Cluster
 

@@ -10,8 +10,10 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.bench import REAL_SIZE, timing
 from kimi_k3_vl.bench.step import RankBench, Shape
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.ops import experts, gemv, launch
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.ops.core import launch
+from kimi_k3_vl.ops.gemm import gemv
+from kimi_k3_vl.ops.moe import experts
 
 pytestmark = pytest.mark.gpu
 

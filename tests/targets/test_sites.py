@@ -2,11 +2,11 @@
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench.sites import record_sites
-from kimi_k3_vl.checkpoint import SyntheticWeights
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment
-from kimi_k3_vl.runner.plan import Plan, Row
-from kimi_k3_vl.runner.ranks import LoopbackRank
+from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.distributed.backends.loopback import LoopbackRank
+from kimi_k3_vl.runner.scheduler.output import Plan, Row
+from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
 from tests.targets.support import CPU, Cluster
 

@@ -8,13 +8,13 @@ import torch
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.batch import Batch, ImageRows
-from kimi_k3_vl.checkpoint import SyntheticWeights
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment, Mapping
+from kimi_k3_vl.config.deployment import Deployment, Mapping
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.distributed.backends.loopback import Loopback
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.layers.loopback import Loopback
-from kimi_k3_vl.ops.check import validating
-from kimi_k3_vl.ops.op import interposed
+from kimi_k3_vl.ops.core.check import validating
+from kimi_k3_vl.ops.core.op import interposed
+from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle, every_kind_of_step
 

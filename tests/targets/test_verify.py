@@ -5,11 +5,11 @@ import torch
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.batch import KdaCache
-from kimi_k3_vl.deployment import Mapping
+from kimi_k3_vl.config.deployment import Mapping
 from kimi_k3_vl.layers.taps import Taps
-from kimi_k3_vl.ops.maths import rms_norm
-from kimi_k3_vl.ops.op import interposed
-from kimi_k3_vl.runner.plan import Plan, Row
+from kimi_k3_vl.ops.core.maths import rms_norm
+from kimi_k3_vl.ops.core.op import interposed
+from kimi_k3_vl.runner.scheduler.output import Plan, Row
 from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster
 

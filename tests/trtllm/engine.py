@@ -12,8 +12,9 @@ from safetensors import safe_open
 from tensorrt_llm import _caches, _models, _ranks, _settings
 
 import kimi_k3_vl.trtllm.factory  # noqa: F401
-from kimi_k3_vl import peer_memory, routing
-from kimi_k3_vl.runner.ranks import InProcessRanks
+from kimi_k3_vl import routing
+from kimi_k3_vl.distributed import peer_memory
+from kimi_k3_vl.distributed.backends.in_process import InProcessRanks
 from tests import oracle
 from tests.gates.gate import layout_options
 

@@ -13,8 +13,8 @@ from tensorrt_llm._torch.models import modeling_kimi_k3_vl, modeling_utils
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.cli.main import main
-from kimi_k3_vl.config import ARCHITECTURES, ModelConfig
-from kimi_k3_vl.options import Options
+from kimi_k3_vl.config.model import ARCHITECTURES, ModelConfig
+from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE, check
 from tests import oracle
 from tests.runner.processes import KIMI_K3

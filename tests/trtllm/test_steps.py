@@ -8,9 +8,9 @@ import torch
 from tensorrt_llm import _models, _settings
 
 from kimi_k3_vl import routing
-from kimi_k3_vl.checkpoint import CheckpointError
 from kimi_k3_vl.errors import ConfigError, RequestError
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE
+from kimi_k3_vl.weights.safetensors import CheckpointError
 from tests import oracle
 from tests.trtllm.engine import Engine, read_config, text_only
 

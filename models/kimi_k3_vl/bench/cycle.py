@@ -10,19 +10,19 @@ import torch
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import timing
 from kimi_k3_vl.bench.step import RankBench, Shape
-from kimi_k3_vl.checkpoint import SyntheticWeights
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment, pages_for
-from kimi_k3_vl.drafter_config import DrafterConfig
+from kimi_k3_vl.config.deployment import Deployment, pages_for
+from kimi_k3_vl.config.drafter import DrafterConfig
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.distributed.backends.loopback import LoopbackRank
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.taps import Taps
-from kimi_k3_vl.ops.draft_paging import DraftRows
-from kimi_k3_vl.ops.launch import recording
-from kimi_k3_vl.runner.caches import CacheLayout
-from kimi_k3_vl.runner.cycle import Cycles, Rank
-from kimi_k3_vl.runner.inputs import Inputs
-from kimi_k3_vl.runner.plan import Choosing, Drafting, Limits
-from kimi_k3_vl.runner.ranks import LoopbackRank
+from kimi_k3_vl.ops.core.launch import recording
+from kimi_k3_vl.ops.spec.draft_paging import DraftRows
+from kimi_k3_vl.runner.executor.inputs import Inputs
+from kimi_k3_vl.runner.memory.caches import CacheLayout
+from kimi_k3_vl.runner.scheduler.output import Choosing, Drafting, Limits
+from kimi_k3_vl.runner.spec.decoder import Cycles, Rank
+from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
 
 def drafters_for(

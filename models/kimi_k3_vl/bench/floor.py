@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.bench import timing
-from kimi_k3_vl.deployment import pages_for
+from kimi_k3_vl.config.deployment import pages_for
 from kimi_k3_vl.layers.model import KimiK3
 from kimi_k3_vl.layers.moe import LatentMoe
-from kimi_k3_vl.ops.mxfp4 import BLOCK_BYTES, Experts
-from kimi_k3_vl.runner.caches import CacheLayout
+from kimi_k3_vl.ops.moe.mxfp4 import BLOCK_BYTES, Experts
+from kimi_k3_vl.runner.memory.caches import CacheLayout
 
 
 class Floor:

@@ -14,10 +14,10 @@ from torch import Tensor
 from kimi_k3_vl.batch import KdaCache, MlaCache
 from kimi_k3_vl.bench import timing
 from kimi_k3_vl.bench.step import RankBench, Shape
-from kimi_k3_vl.ops.check import tensors_in
-from kimi_k3_vl.ops.mailbox import Inbox, Outbox
-from kimi_k3_vl.ops.mxfp4 import Experts
-from kimi_k3_vl.ops.op import Op, interposed
+from kimi_k3_vl.ops.comm.lamport import Inbox, Outbox
+from kimi_k3_vl.ops.core.check import tensors_in
+from kimi_k3_vl.ops.core.op import Op, interposed
+from kimi_k3_vl.ops.moe.mxfp4 import Experts
 
 _FLUSHED_BYTES = 1 << 30  # far more than L2 holds, and long enough to hide the graph's launch
 _REPEATS = 10

@@ -14,19 +14,19 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.batch import Batch, Caches, KdaCache
 from kimi_k3_vl.bench import timing
 from kimi_k3_vl.bench.floor import Floor
-from kimi_k3_vl.checkpoint import SyntheticWeights
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment, pages_for
+from kimi_k3_vl.config.deployment import Deployment, pages_for
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.distributed.backends.loopback import Loopback
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.layers.loopback import Loopback
 from kimi_k3_vl.layers.taps import Taps
-from kimi_k3_vl.ops.check import checked_call
-from kimi_k3_vl.ops.kda_verify import MAX_ROWS
-from kimi_k3_vl.ops.launch import arch_of, recording
-from kimi_k3_vl.ops.op import Op, interposed
-from kimi_k3_vl.runner.caches import CacheLayout
-from kimi_k3_vl.runner.inputs import Inputs
-from kimi_k3_vl.runner.plan import Limits, Plan, Row
+from kimi_k3_vl.ops.core.check import checked_call
+from kimi_k3_vl.ops.core.launch import arch_of, recording
+from kimi_k3_vl.ops.core.op import Op, interposed
+from kimi_k3_vl.ops.kda.kda_verify import MAX_ROWS
+from kimi_k3_vl.runner.executor.inputs import Inputs
+from kimi_k3_vl.runner.memory.caches import CacheLayout
+from kimi_k3_vl.runner.scheduler.output import Limits, Plan, Row
+from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
 _CHECKED_TOKENS = 1 << 18  # of all requests: a check copies the cache, and both must fit
 

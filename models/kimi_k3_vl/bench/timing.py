@@ -10,7 +10,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from kimi_k3_vl.csrc.cache import Kernel
+from kimi_k3_vl.ops.core.build import Kernel
 
 
 def captured(work: Callable[[], Any]) -> Callable[[], None]:

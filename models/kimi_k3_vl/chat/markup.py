@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from kimi_k3_vl.chat.tokenizer import Tokenizer
 from kimi_k3_vl.errors import RequestError
-from kimi_k3_vl.tokenizer import Tokenizer
 
 _ATTRIBUTE = re.compile(r'\s([^\s="]+)="([^"]*)"')
 _SPACE = re.compile(r"[ \t\n\r]*")

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kimi_k3_vl.chat.markup import Markup, is_json, read_tag
-from kimi_k3_vl.stops import StopStrings
-from kimi_k3_vl.tokenizer import Tokenizer
+from kimi_k3_vl.chat.stops import StopStrings
+from kimi_k3_vl.chat.tokenizer import Tokenizer
 
 Delta = dict[str, Any]  # a piece of an assistant message, in the shape of OpenAI's stream
 

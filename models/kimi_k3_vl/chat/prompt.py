@@ -7,8 +7,8 @@ from typing import Any
 from kimi_k3_vl.chat.conversation import Call, Conversation, Message, Part, Tool
 from kimi_k3_vl.chat.fields import Field
 from kimi_k3_vl.chat.markup import Markup, control_id, escape, split_arguments
+from kimi_k3_vl.chat.tokenizer import Tokenizer
 from kimi_k3_vl.errors import RequestError
-from kimi_k3_vl.tokenizer import Tokenizer
 
 # The model was trained on these exact texts.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"

@@ -9,7 +9,7 @@ from pathlib import Path
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.cli import bench_ops
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.demo import locate
 from kimi_k3_vl.errors import ConfigError
 

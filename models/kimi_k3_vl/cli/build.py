@@ -5,17 +5,19 @@ from dataclasses import replace
 
 import torch
 
-from kimi_k3_vl import limits, machine, routing
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.csrc import cache
+from kimi_k3_vl import routing
+from kimi_k3_vl.config import machine, requirements
+from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.config.drafter import DrafterConfig
+from kimi_k3_vl.config.environment import cache_folder
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.demo import locate
-from kimi_k3_vl.deployment import Deployment
-from kimi_k3_vl.drafter_config import DrafterConfig
+from kimi_k3_vl.dry_run import kernels_of
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.drafter import drafter_kernels
-from kimi_k3_vl.layers.dry_run import kernels_of
-from kimi_k3_vl.ops.check import cell_kernels
-from kimi_k3_vl.options import Options
+from kimi_k3_vl.ops.core import build
+from kimi_k3_vl.ops.core.check import cell_kernels
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     if args.drafter and (args.config or not args.model):
         raise ConfigError("--drafter needs --model; with --config, set speculative_config there")
     arch = machine.local_arch() if args.sm is None else machine.parse_arch(args.sm)
-    if arch not in cache.ARCHS:
+    if arch not in build.ARCHS:
         raise ConfigError(f"there are no kernels for {arch}: pass --sm 9.0 or --sm 10.0")
     with torch.no_grad():
         kernels = cell_kernels() if args.cells else set()
@@ -46,8 +48,8 @@ def run(args: argparse.Namespace) -> int:
                 if deployment.drafter:
                     drafter_class = routing.drafter_class(model_class)
                     kernels |= drafter_kernels(drafter_class, deployment, peer_memory)
-    built = cache.build(kernels, arch)
-    print(f"{len(kernels)} kernels in {cache.cache_folder() / arch}; {built} were built now")
+    built = build.build(kernels, arch)
+    print(f"{len(kernels)} kernels in {cache_folder() / arch}; {built} were built now")
     return 0
 
 
@@ -55,7 +57,7 @@ def _models(args: argparse.Namespace, arch: str) -> list[tuple[type, Deployment]
     config = ModelConfig.load(locate(args.model))
     if args.config:
         deployment = Options.load(args.config, {}, []).deployment(config, arch, locate)
-        limits.check(deployment)
+        requirements.check(deployment)
         return [(routing.resolve(deployment, "auto"), deployment)]
     deployments = [
         Deployment(config, routing.target_mapping(name), arch) for name in routing.TARGETS

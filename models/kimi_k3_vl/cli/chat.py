@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from kimi_k3_vl.chat.images.preprocess import ImageError, open_image
+from kimi_k3_vl.chat.images.sources import read_file
 from kimi_k3_vl.chat.parser import assemble
-from kimi_k3_vl.chat.sources import read_file
 from kimi_k3_vl.cli.client import Client, Message, ServerError, add_server_arguments
-from kimi_k3_vl.images import ImageError, open_image
 
 _HELP = "/image FILE adds a picture to the next message, /clear starts again, and /quit leaves."
 

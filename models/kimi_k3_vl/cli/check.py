@@ -5,9 +5,9 @@ import argparse
 import torch
 
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.ops.launch import arch_of
-from kimi_k3_vl.ops.op import all_ops
-from kimi_k3_vl.ops.self_check import check_ops
+from kimi_k3_vl.ops.core.launch import arch_of
+from kimi_k3_vl.ops.core.op import all_ops
+from kimi_k3_vl.ops.core.self_check import check_ops
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

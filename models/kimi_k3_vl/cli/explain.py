@@ -3,12 +3,13 @@
 import argparse
 import sys
 
-from kimi_k3_vl import limits, machine, routing
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl import routing
+from kimi_k3_vl.config import machine, requirements
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.demo import locate
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.memory_plan import MemoryPlan
-from kimi_k3_vl.options import Options
+from kimi_k3_vl.runner.memory.plan import MemoryPlan
 
 _SIZES = {
     "tensor_parallel_size": ("--tp", "--tp_size"),
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         mode = routing.read_mode(options.modeling_v2)
         arch = machine.local_arch() if args.sm is None else machine.parse_arch(args.sm)
         if memory and args.sm is None and arch == "cpu":
-            arch = limits.GPU_ARCHS[0]  # a plan is the same on each
+            arch = requirements.GPU_ARCHS[0]  # a plan is the same on each
         directory = locate(args.model)
         config = ModelConfig.load(directory)
         deployment = options.deployment(config, arch, locate)

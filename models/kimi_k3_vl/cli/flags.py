@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from kimi_k3_vl.options import Options
+from kimi_k3_vl.config.options import Options
 
 # The option that each flag sets, then the flag's spellings.
 _VALUES = {

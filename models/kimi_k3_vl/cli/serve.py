@@ -13,7 +13,7 @@ from typing import Any
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.cli import flags
-from kimi_k3_vl.options import Options
+from kimi_k3_vl.config.options import Options
 
 logger = logging.getLogger(__name__)
 

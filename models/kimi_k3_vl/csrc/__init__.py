@@ -1,1 +1,1 @@
-"""Kernels, one a file: `NAME.cu` in CUDA C++, `NAME.py` in CuTe DSL. `cache` builds them."""
+"""Kernels, one a file: `NAME.cu` in CUDA C++, `NAME.py` in CuTe DSL."""

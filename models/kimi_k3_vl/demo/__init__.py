@@ -4,7 +4,7 @@ import hashlib
 import tempfile
 from pathlib import Path
 
-from kimi_k3_vl.csrc.cache import cache_folder
+from kimi_k3_vl.config.environment import cache_folder
 
 NAME = "demo"
 STORED = Path(__file__).with_name("model")

@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.ops import mxfp4
-from kimi_k3_vl.tensor_table import MX_GROUP, text_tensors
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.ops.moe import mxfp4
+from kimi_k3_vl.weights.manifest import MX_GROUP, text_tensors
 
 FILE = "narrow.safetensors"
 REPEATS = 4

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.config.environment import positive, switch
+from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.layers.shard import Shard
-from kimi_k3_vl.ops.attn_res import Tap, attn_res
-from kimi_k3_vl.ops.launch import positive, switch
-from kimi_k3_vl.ops.mailbox import Inbox
+from kimi_k3_vl.ops.comm.lamport import Inbox
+from kimi_k3_vl.ops.norm.attn_res import Tap, attn_res
+from kimi_k3_vl.weights.shard import Shard
 
 _TOPOLOGIES = {"per_token": "per_token", "persistent": "persistent", "split": "split", "1": "split"}
 

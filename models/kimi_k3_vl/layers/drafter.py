@@ -7,28 +7,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch
-from kimi_k3_vl.checkpoint import SyntheticWeights, WeightSource
-from kimi_k3_vl.comm import Communicator
-from kimi_k3_vl.csrc import cache as kernel_cache
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
-from kimi_k3_vl.drafter_config import DrafterConfig
-from kimi_k3_vl.layers.drafter_weights import DrafterLayer, DrafterShard
-from kimi_k3_vl.layers.exchange import OneShot
-from kimi_k3_vl.layers.loopback import Loopback
-from kimi_k3_vl.layers.shard import pad_to
+from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.config.drafter import DrafterConfig
+from kimi_k3_vl.distributed.backends.loopback import Loopback
+from kimi_k3_vl.distributed.communicator import Communicator
+from kimi_k3_vl.distributed.exchange import OneShot
 from kimi_k3_vl.layers.taps import Taps
-from kimi_k3_vl.ops.accept import accept
-from kimi_k3_vl.ops.add_norm import add_norm
-from kimi_k3_vl.ops.draft_append import Rope, draft_append
-from kimi_k3_vl.ops.draft_attend import draft_attend
-from kimi_k3_vl.ops.draft_paging import DraftCache, DraftRows
-from kimi_k3_vl.ops.elect import Winners, elect
-from kimi_k3_vl.ops.embed_norm import embed_norm
-from kimi_k3_vl.ops.launch import recording
-from kimi_k3_vl.ops.mailbox import Inbox, share_of
-from kimi_k3_vl.ops.maths import linear_fp32
-from kimi_k3_vl.ops.nominate import BALLOT_WIDTH, nominate
-from kimi_k3_vl.ops.situ import situ
+from kimi_k3_vl.ops.comm.lamport import Inbox, share_of
+from kimi_k3_vl.ops.core import build as kernel_cache
+from kimi_k3_vl.ops.core.launch import recording
+from kimi_k3_vl.ops.core.maths import linear_fp32
+from kimi_k3_vl.ops.moe.situ import situ
+from kimi_k3_vl.ops.norm.add_norm import add_norm
+from kimi_k3_vl.ops.norm.embed_norm import embed_norm
+from kimi_k3_vl.ops.spec.accept import accept
+from kimi_k3_vl.ops.spec.draft_append import Rope, draft_append
+from kimi_k3_vl.ops.spec.draft_attend import draft_attend
+from kimi_k3_vl.ops.spec.draft_paging import DraftCache, DraftRows
+from kimi_k3_vl.ops.spec.elect import Winners, elect
+from kimi_k3_vl.ops.spec.nominate import BALLOT_WIDTH, nominate
+from kimi_k3_vl.weights.checkpoint import WeightSource
+from kimi_k3_vl.weights.drafter import DrafterLayer, DrafterShard
+from kimi_k3_vl.weights.shard import pad_to
+from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
 _NO_LIMITS = 2.0**20, 2.0**20  # with which SiTU is SwiGLU
 

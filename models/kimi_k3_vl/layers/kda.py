@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, KdaCache
-from kimi_k3_vl.checkpoint import CheckpointError
-from kimi_k3_vl.layers.shard import Shard, pad_to
-from kimi_k3_vl.ops.kda_decode import KdaCore, kda_decode
-from kimi_k3_vl.ops.kda_prefill import Span, kda_prefill
-from kimi_k3_vl.ops.kda_verify import kda_verify
-from kimi_k3_vl.ops.mailbox import share_of
+from kimi_k3_vl.ops.comm.lamport import share_of
+from kimi_k3_vl.ops.kda.kda_decode import KdaCore, kda_decode
+from kimi_k3_vl.ops.kda.kda_prefill import Span, kda_prefill
+from kimi_k3_vl.ops.kda.kda_verify import kda_verify
+from kimi_k3_vl.weights.safetensors import CheckpointError
+from kimi_k3_vl.weights.shard import Shard, pad_to
 
 
 class Kda:

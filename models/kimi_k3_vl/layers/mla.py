@@ -5,13 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, MlaCache
-from kimi_k3_vl.comm import Communicator
-from kimi_k3_vl.deployment import TOKENS_AT_ONCE
-from kimi_k3_vl.layers.shard import Shard
-from kimi_k3_vl.ops.mailbox import Inbox
-from kimi_k3_vl.ops.mla_append import mla_append
-from kimi_k3_vl.ops.mla_decode import mla_decode
-from kimi_k3_vl.ops.paging import cached_rows
+from kimi_k3_vl.config.deployment import TOKENS_AT_ONCE
+from kimi_k3_vl.distributed.communicator import Communicator
+from kimi_k3_vl.ops.comm.lamport import Inbox
+from kimi_k3_vl.ops.mla.mla_append import mla_append
+from kimi_k3_vl.ops.mla.mla_decode import mla_decode
+from kimi_k3_vl.ops.mla.paging import cached_rows
+from kimi_k3_vl.weights.shard import Shard
 
 _CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _GPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention

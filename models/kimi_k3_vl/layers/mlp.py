@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_k3_vl.layers.shard import Shard
-from kimi_k3_vl.ops.situ import situ
+from kimi_k3_vl.ops.moe.situ import situ
+from kimi_k3_vl.weights.shard import Shard
 
 
 class DenseMlp:

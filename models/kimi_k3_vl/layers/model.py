@@ -8,24 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kimi_k3_vl import limits
 from kimi_k3_vl.batch import Batch, Caches, KdaCache
-from kimi_k3_vl.checkpoint import WeightSource
-from kimi_k3_vl.comm import Communicator
-from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.config import requirements
+from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.distributed.communicator import Communicator
+from kimi_k3_vl.distributed.sequence_parallel import Update, rows_for
+from kimi_k3_vl.dry_run import load_kernels
 from kimi_k3_vl.layers.attn_res import ResidualStream, Site, fusion
-from kimi_k3_vl.layers.dry_run import load_kernels
 from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mla import Mla
 from kimi_k3_vl.layers.mlp import DenseMlp
 from kimi_k3_vl.layers.moe import LatentMoe
-from kimi_k3_vl.layers.row_share import Update, rows_for
-from kimi_k3_vl.layers.shard import Shard
 from kimi_k3_vl.layers.taps import Probe, Scores, Taps
-from kimi_k3_vl.ops.kda_commit import kda_commit
-from kimi_k3_vl.ops.kda_verify import PLANES
-from kimi_k3_vl.ops.mailbox import Inbox
-from kimi_k3_vl.ops.maths import linear_fp32, rms_norm
+from kimi_k3_vl.ops.comm.lamport import Inbox
+from kimi_k3_vl.ops.core.maths import linear_fp32, rms_norm
+from kimi_k3_vl.ops.kda.kda_commit import kda_commit
+from kimi_k3_vl.ops.kda.kda_verify import PLANES
+from kimi_k3_vl.weights.checkpoint import WeightSource
+from kimi_k3_vl.weights.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class KimiK3:
         self, deployment: Deployment, weights: WeightSource, comm: Communicator,
         device: torch.device,
     ) -> None:  # fmt: skip
-        limits.check(deployment)
+        requirements.check(deployment)
         shard = self.open_shard(deployment, weights, comm.rank, device)
         weights.verify()
         if device.type == "cuda":

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from kimi_k3_vl.comm import Communicator
-from kimi_k3_vl.deployment import TOKENS_AT_ONCE
+from kimi_k3_vl.config.deployment import TOKENS_AT_ONCE
+from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.layers.mlp import DenseMlp
-from kimi_k3_vl.layers.shard import Shard
-from kimi_k3_vl.ops.experts import experts
-from kimi_k3_vl.ops.grouped_experts import grouped_experts
-from kimi_k3_vl.ops.latent_norm import latent_norm
-from kimi_k3_vl.ops.mailbox import Inbox, Outbox
-from kimi_k3_vl.ops.maths import linear_fp32
-from kimi_k3_vl.ops.route import MAX_PLANNED_TOKENS, Router, route
+from kimi_k3_vl.ops.comm.lamport import Inbox, Outbox
+from kimi_k3_vl.ops.core.maths import linear_fp32
+from kimi_k3_vl.ops.moe.experts import experts
+from kimi_k3_vl.ops.moe.grouped_experts import grouped_experts
+from kimi_k3_vl.ops.moe.latent_norm import latent_norm
+from kimi_k3_vl.ops.moe.route import MAX_PLANNED_TOKENS, Router, route
+from kimi_k3_vl.weights.shard import Shard
 
 
 class LatentMoe:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kimi_k3_vl.ops.attn_res import Tap
+from kimi_k3_vl.ops.norm.attn_res import Tap
 
 
 @dataclass(frozen=True)

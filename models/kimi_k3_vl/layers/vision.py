@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kimi_k3_vl.checkpoint import CheckpointError, WeightSource
-from kimi_k3_vl.tensor_table import VISION_PREFIXES
-from kimi_k3_vl.vision_config import VisionConfig
+from kimi_k3_vl.config.vision import VisionConfig
+from kimi_k3_vl.weights.checkpoint import WeightSource
+from kimi_k3_vl.weights.manifest import VISION_PREFIXES
+from kimi_k3_vl.weights.safetensors import CheckpointError
 
 # Only the residual, keys and values exist for a whole image. The rest is made for this many
 # patches at a time.

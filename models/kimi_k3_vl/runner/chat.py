@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kimi_k3_vl.chat.album import Album
 from kimi_k3_vl.chat.conversation import Conversation
-from kimi_k3_vl.chat.grammar import Constraint, Grammars
+from kimi_k3_vl.chat.grammar.constraint import Constraint, Grammars
+from kimi_k3_vl.chat.images.inputs import Album
 from kimi_k3_vl.chat.parser import ReplyParser
 from kimi_k3_vl.chat.prompt import encode
 from kimi_k3_vl.errors import RequestError

@@ -12,21 +12,28 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kimi_k3_vl.chat.album import Album
-from kimi_k3_vl.config import read_json
+from kimi_k3_vl.chat.images.inputs import Album
+from kimi_k3_vl.chat.tokenizer import Tokenizer
+from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.config.model import read_json
+from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.demo import locate
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.errors import ConfigError, GenerationError, RequestError
-from kimi_k3_vl.options import Options
 from kimi_k3_vl.runner.images import ImageIntake, image_rows
 from kimi_k3_vl.runner.launch import join_world, make_setup, start_worker
-from kimi_k3_vl.runner.plan import Choosing, Plan
 from kimi_k3_vl.runner.request import Request, SamplingParams, Token
-from kimi_k3_vl.runner.sampler import Choice, Sample, Turn, choose, choosing_for, draws_ahead
-from kimi_k3_vl.runner.scheduler import Scheduler, Seat
+from kimi_k3_vl.runner.sampling.sampler import (
+    Choice,
+    Sample,
+    Turn,
+    choose,
+    choosing_for,
+    draws_ahead,
+)
+from kimi_k3_vl.runner.scheduler.output import Choosing, Plan
+from kimi_k3_vl.runner.scheduler.scheduler import Scheduler, Seat
 from kimi_k3_vl.runner.text import TextStream, append_token
 from kimi_k3_vl.runner.transfer import Download
-from kimi_k3_vl.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import ImageRows
-from kimi_k3_vl.chat.album import Album
-from kimi_k3_vl.chat.sources import ImageSources
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.chat.images.inputs import Album
+from kimi_k3_vl.chat.images.preprocess import Preprocessor
+from kimi_k3_vl.chat.images.sources import ImageSources
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.options import Options
+from kimi_k3_vl.config.vision import VisionConfig
 from kimi_k3_vl.errors import ConfigError, GenerationError, RequestError
-from kimi_k3_vl.images import Preprocessor
-from kimi_k3_vl.options import Options
-from kimi_k3_vl.runner.plan import Row
 from kimi_k3_vl.runner.request import PlacedImage, Request
-from kimi_k3_vl.vision_config import VisionConfig
+from kimi_k3_vl.runner.scheduler.output import Row
 
 logger = logging.getLogger(__name__)
 

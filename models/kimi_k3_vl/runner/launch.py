@@ -13,18 +13,20 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from kimi_k3_vl import limits, routing
-from kimi_k3_vl.checkpoint import WeightSource
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl import routing
+from kimi_k3_vl.config import requirements
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.demo import locate
+from kimi_k3_vl.distributed.backends.in_process import InProcessRanks
+from kimi_k3_vl.distributed.backends.loopback import LoopbackRank
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.memory_plan import MemoryPlan
-from kimi_k3_vl.options import Options
-from kimi_k3_vl.runner.ranks import InProcessRanks, LoopbackRank
-from kimi_k3_vl.runner.worker import Setup, Worker
+from kimi_k3_vl.runner.executor.worker import Setup, Worker
+from kimi_k3_vl.runner.memory.plan import MemoryPlan
+from kimi_k3_vl.weights.checkpoint import WeightSource
 
 if TYPE_CHECKING:
-    from kimi_k3_vl.runner.mpi import World
+    from kimi_k3_vl.distributed.backends.mpi import World
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ def join_world(model: str | Path, options: Options) -> "World | None":
             f"{variable} is {os.environ[variable]}, but mpi4py finds no MPI library: put your "
             "cluster's on LD_LIBRARY_PATH, or run `pip install mpich`"
         ) from None
-    from kimi_k3_vl.runner.mpi import World
+    from kimi_k3_vl.distributed.backends.mpi import World
 
     world = World()
     if world.size == 1:
@@ -80,7 +82,7 @@ def make_setup(directory: Path, options: Options) -> Setup:
         arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
     deployment = options.deployment(ModelConfig.load(directory), arch, locate)
     model_class = routing.resolve(deployment, routing.read_mode(options.modeling_v2))
-    limits.check(deployment)
+    requirements.check(deployment)
     MemoryPlan(directory, options, deployment, free=None).check()  # what no memory would allow
     return Setup(directory, options, deployment, model_class)
 
@@ -130,7 +132,7 @@ def _difference(settings: list[dict[str, Any]]) -> str | None:
 
 
 def _mpi_worker(world: "World", setup: Setup, weights: WeightSource) -> Worker:
-    from kimi_k3_vl.runner.mpi import MpiRanks
+    from kimi_k3_vl.distributed.backends.mpi import MpiRanks
 
     with world.together():
         ranks = MpiRanks(world, setup.deployment.arch != "cpu", setup.options)

@@ -13,12 +13,12 @@ from torch import Tensor
 from kimi_k3_vl.chat.conversation import CONVERSATION_FIELDS, Conversation
 from kimi_k3_vl.chat.fields import Field
 from kimi_k3_vl.chat.parser import assemble
+from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.errors import RequestError
-from kimi_k3_vl.options import Options
-from kimi_k3_vl.runner.acceptance import Acceptance
 from kimi_k3_vl.runner.chat import DEFAULT_SAMPLING, Chats
 from kimi_k3_vl.runner.engine import Engine
 from kimi_k3_vl.runner.request import Logprobs, Request, SamplingParams, Token
+from kimi_k3_vl.runner.spec.acceptance import Acceptance
 
 
 @dataclass(frozen=True)

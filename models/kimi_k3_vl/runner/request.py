@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Protocol
 import pydantic
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE
+from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE
 from kimi_k3_vl.errors import GenerationError as GenerationError
-from kimi_k3_vl.runner.acceptance import Acceptance
+from kimi_k3_vl.runner.spec.acceptance import Acceptance
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from kimi_k3_vl.chat.images.preprocess import Picture
     from kimi_k3_vl.chat.parser import Delta, ReplyParser
-    from kimi_k3_vl.images import Picture
     from kimi_k3_vl.runner.text import TextStream
 
 

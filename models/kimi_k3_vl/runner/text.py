@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from kimi_k3_vl.chat.parser import ReplyParser
+from kimi_k3_vl.chat.stops import StopStrings
+from kimi_k3_vl.chat.tokenizer import Tokenizer
 from kimi_k3_vl.runner.request import Request, SamplingParams, Token
-from kimi_k3_vl.stops import StopStrings
-from kimi_k3_vl.tokenizer import Tokenizer
 
 
 class TextStream:

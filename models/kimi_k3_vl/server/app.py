@@ -11,11 +11,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kimi_k3_vl.runner.chat import Chats
 from kimi_k3_vl.runner.engine import Engine
-from kimi_k3_vl.server import chat, errors
-from kimi_k3_vl.server.completions import create_completion
-from kimi_k3_vl.server.engine_thread import EngineThread
+from kimi_k3_vl.server import errors
+from kimi_k3_vl.server.api import chat
+from kimi_k3_vl.server.api.completions import create_completion
+from kimi_k3_vl.server.api.protocol import Service
+from kimi_k3_vl.server.async_engine import EngineThread
 from kimi_k3_vl.server.errors import ApiError, json_response
-from kimi_k3_vl.server.protocol import Service
 
 _FAILED_SECONDS = 1  # how long /health reports a failure, and clients then have to read their error
 

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from kimi_k3_vl import limits
-from kimi_k3_vl.deployment import Mapping
+from kimi_k3_vl.config import requirements
+from kimi_k3_vl.config.deployment import Mapping
 from kimi_k3_vl.tooling import drift, sync, testdb
 from kimi_k3_vl.tooling.checkout import Checkout, assignment, constant
 from kimi_k3_vl.tooling.drift import Copy, read_lines
@@ -77,8 +77,8 @@ def parse_layout(name: str) -> Mapping:
     tp, moe_tp, moe_ep = map(int, match.groups())
     if moe_tp * moe_ep != tp:
         raise ValueError(f"{name}: moetp ({moe_tp}) times ep ({moe_ep}) must equal tp ({tp})")
-    if tp > limits.MAX_GPU_RANKS:
-        raise ValueError(f"{name}: the kernels take at most {limits.MAX_GPU_RANKS} ranks")
+    if tp > requirements.MAX_GPU_RANKS:
+        raise ValueError(f"{name}: the kernels take at most {requirements.MAX_GPU_RANKS} ranks")
     return Mapping(tp_size=tp, moe_tp_size=moe_tp, moe_ep_size=moe_ep)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from kimi_k3_vl import machine
+from kimi_k3_vl.config import machine
 from kimi_k3_vl.tooling import entries
 from kimi_k3_vl.tooling.checkout import read_text
 from kimi_k3_vl.tooling.entries import Entry, ListError

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kimi_k3_vl.config import ARCHITECTURES
+from kimi_k3_vl.config.model import ARCHITECTURES
 
 SOURCE_COMMIT = "00458fc23dafc82f8201bdff8867ed4da9c9d8c8"
 

@@ -7,7 +7,7 @@ from tensorrt_llm._torch.distributed import allgather, reducescatter
 from tensorrt_llm._utils import mpi_allgather
 from torch import Tensor
 
-from kimi_k3_vl import peer_memory
+from kimi_k3_vl.distributed import peer_memory
 from kimi_k3_vl.trtllm.settings import name_of
 
 

@@ -13,10 +13,10 @@ from tensorrt_llm.inputs.registry import MULTIMODAL_PLACEHOLDER_REGISTRY, regist
 from tensorrt_llm.logger import logger
 
 from kimi_k3_vl import routing
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE
+from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE, settings
-from kimi_k3_vl.trtllm.shell import Shell
+from kimi_k3_vl.trtllm.model import Shell
 
 
 class _Factory:

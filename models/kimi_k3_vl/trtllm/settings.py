@@ -9,10 +9,10 @@ import torch
 from tensorrt_llm._utils import mpi_disabled
 
 from kimi_k3_vl import routing
-from kimi_k3_vl.config import ModelConfig
-from kimi_k3_vl.deployment import Deployment, Mapping
-from kimi_k3_vl.limits import Criterion, one_of
-from kimi_k3_vl.ops.launch import arch_of
+from kimi_k3_vl.config.deployment import Deployment, Mapping
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.requirements import Criterion, one_of
+from kimi_k3_vl.ops.core.launch import arch_of
 
 
 def deployment(model_config: Any, llm_args: Any) -> Deployment:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, Caches, ImageRows, KdaCache, MlaCache
-from kimi_k3_vl.deployment import TOKENS_PER_PAGE, Deployment
+from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.errors import ConfigError
 
 

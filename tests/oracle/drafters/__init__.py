@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 from safetensors.torch import load_file
 
-from kimi_k3_vl.config import ModelConfig
+from kimi_k3_vl.config.model import ModelConfig
 from tests.oracle import CACHE
 from tests.oracle.make_drafter import digest, make_weights, write_checkpoint
 

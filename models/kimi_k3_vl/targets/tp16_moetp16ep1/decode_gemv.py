@@ -5,14 +5,15 @@ from typing import Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
+from kimi_k3_vl.config.environment import switch
 from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mlp import DenseMlp
-from kimi_k3_vl.ops.gemv import Tiling, gemv
-from kimi_k3_vl.ops.launch import on_side_stream, switch
-from kimi_k3_vl.ops.mailbox import Inbox, Outbox
-from kimi_k3_vl.ops.maths import linear_fp32
-from kimi_k3_vl.ops.push import push
-from kimi_k3_vl.ops.situ import situ
+from kimi_k3_vl.ops.comm.lamport import Inbox, Outbox
+from kimi_k3_vl.ops.comm.push import push
+from kimi_k3_vl.ops.core.launch import on_side_stream
+from kimi_k3_vl.ops.core.maths import linear_fp32
+from kimi_k3_vl.ops.gemm.gemv import Tiling, gemv
+from kimi_k3_vl.ops.moe.situ import situ
 
 from .weights import split_kda_projection
 

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from kimi_k3_vl.layers.moe import LatentMoe
-from kimi_k3_vl.ops.experts import experts
-from kimi_k3_vl.ops.latent_norm import latent_norm
-from kimi_k3_vl.ops.route import route
+from kimi_k3_vl.ops.moe.experts import experts
+from kimi_k3_vl.ops.moe.latent_norm import latent_norm
+from kimi_k3_vl.ops.moe.route import route
 
 from .decode_comm import Exchanges
 from .decode_gemv import Project

@@ -1,10 +1,10 @@
-"""What this target needs of a deployment, beyond `limits.criteria`. Imports no torch."""
+"""What this target needs of a deployment, beyond `requirements.criteria`. Imports no torch."""
 
 from collections.abc import Iterator
 
-from kimi_k3_vl import limits
-from kimi_k3_vl.deployment import Deployment, Mapping
-from kimi_k3_vl.limits import Criterion
+from kimi_k3_vl.config import requirements
+from kimi_k3_vl.config.deployment import Deployment, Mapping
+from kimi_k3_vl.config.requirements import Criterion
 
 # >>> tp16_moetp16ep1: its parallel layout (replaces 1 line)
 MAPPING = Mapping(tp_size=16, moe_tp_size=16, moe_ep_size=1)
@@ -12,7 +12,7 @@ MAPPING = Mapping(tp_size=16, moe_tp_size=16, moe_ep_size=1)
 
 
 def criteria(deployment: Deployment) -> Iterator[Criterion]:
-    yield from limits.layout(deployment, MAPPING)
+    yield from requirements.layout(deployment, MAPPING)
     # >>> tp16_moetp16ep1: it has no spec_worker (replaces 0 lines)
     yield Criterion(
         "speculative_config.decoding_type",

@@ -7,11 +7,11 @@ from torch import Tensor
 from kimi_k3_vl.batch import Batch
 from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mla import Mla
-from kimi_k3_vl.ops.gather import gather
-from kimi_k3_vl.ops.kda_decode import kda_decode
-from kimi_k3_vl.ops.kda_verify import kda_verify
-from kimi_k3_vl.ops.mla_append import mla_append
-from kimi_k3_vl.ops.mla_decode import mla_decode
+from kimi_k3_vl.ops.comm.gather import gather
+from kimi_k3_vl.ops.kda.kda_decode import kda_decode
+from kimi_k3_vl.ops.kda.kda_verify import kda_verify
+from kimi_k3_vl.ops.mla.mla_append import mla_append
+from kimi_k3_vl.ops.mla.mla_decode import mla_decode
 
 from .decode_comm import Exchanges
 from .decode_gemv import Project, project_kda, project_small

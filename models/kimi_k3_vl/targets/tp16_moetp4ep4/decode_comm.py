@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from kimi_k3_vl.layers.exchange import OneShot, TwoShot
+from kimi_k3_vl.distributed.exchange import OneShot, TwoShot
 from kimi_k3_vl.layers.model import KimiK3
-from kimi_k3_vl.ops.mailbox import share_of
+from kimi_k3_vl.ops.comm.lamport import share_of
 
 MAX_SMALL_TOKENS = 8
 MAX_WIDE_TOKENS = 64

@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, Caches
-from kimi_k3_vl.checkpoint import WeightSource
-from kimi_k3_vl.comm import Communicator
-from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.layers.attn_res import ResidualStream
 from kimi_k3_vl.layers.mlp import DenseMlp
 from kimi_k3_vl.layers.model import KimiK3, last_rows
 from kimi_k3_vl.layers.taps import Probe
-from kimi_k3_vl.ops.attn_res import attn_res
-from kimi_k3_vl.ops.embed_norm import embed_norm
-from kimi_k3_vl.ops.experts import experts
-from kimi_k3_vl.ops.gather import gather
-from kimi_k3_vl.ops.gemv import gemv
-from kimi_k3_vl.ops.kda_decode import kda_decode
-from kimi_k3_vl.ops.kda_verify import kda_verify
-from kimi_k3_vl.ops.latent_norm import latent_norm
-from kimi_k3_vl.ops.mla_append import mla_append
-from kimi_k3_vl.ops.mla_decode import mla_decode
-from kimi_k3_vl.ops.push import push
-from kimi_k3_vl.ops.route import route
-from kimi_k3_vl.ops.situ import situ
+from kimi_k3_vl.ops.comm.gather import gather
+from kimi_k3_vl.ops.comm.push import push
+from kimi_k3_vl.ops.gemm.gemv import gemv
+from kimi_k3_vl.ops.kda.kda_decode import kda_decode
+from kimi_k3_vl.ops.kda.kda_verify import kda_verify
+from kimi_k3_vl.ops.mla.mla_append import mla_append
+from kimi_k3_vl.ops.mla.mla_decode import mla_decode
+from kimi_k3_vl.ops.moe.experts import experts
+from kimi_k3_vl.ops.moe.latent_norm import latent_norm
+from kimi_k3_vl.ops.moe.route import route
+from kimi_k3_vl.ops.moe.situ import situ
+from kimi_k3_vl.ops.norm.attn_res import attn_res
+from kimi_k3_vl.ops.norm.embed_norm import embed_norm
+from kimi_k3_vl.weights.checkpoint import WeightSource
 
 from .decode_attention import attend_any_rows, attend_drafts, attend_one_token_each
 from .decode_comm import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS, Exchanges

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from kimi_k3_vl import limits
-from kimi_k3_vl.checkpoint import WeightSource
-from kimi_k3_vl.deployment import Deployment
+from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.config.requirements import enforce
 from kimi_k3_vl.layers.kda import Kda
-from kimi_k3_vl.layers.shard import Shard
+from kimi_k3_vl.weights.checkpoint import WeightSource
+from kimi_k3_vl.weights.shard import Shard
 
 from . import requirements
 
@@ -16,7 +16,7 @@ def open_shard(
     deployment: Deployment, source: WeightSource, rank: int, device: torch.device
 ) -> Shard:
     """Refuses any layout but this target's before a byte is read."""
-    limits.enforce(requirements.criteria(deployment))
+    enforce(requirements.criteria(deployment))
     return Shard(deployment, source, rank, device)
 
 

@@ -1,0 +1,1 @@
+"""A request's images, from their sources to the patches that the vision tower reads."""

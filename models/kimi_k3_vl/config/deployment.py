@@ -1,0 +1,56 @@
+"""What is fixed for an engine's life: the model, its split over ranks, and the device."""
+
+from dataclasses import dataclass
+
+from kimi_k3_vl.config.drafter import DrafterConfig
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.errors import ConfigError
+
+TOKENS_PER_PAGE = 64
+TOKENS_AT_ONCE = 8192  # bounds the scratch of the experts, and of attention over a long context
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """A parallel layout, under TensorRT-LLM's names. `None` is an expert split left unset."""
+
+    tp_size: int = 1
+    pp_size: int = 1
+    moe_tp_size: int | None = None
+    moe_ep_size: int | None = None
+    attention_dp: bool = False
+
+    @property
+    def expert_split(self) -> tuple[int, int]:
+        """(moe_tp, moe_ep). One size implies the other; with neither, experts are not sliced."""
+        if self.moe_tp_size is None:
+            moe_ep = self.moe_ep_size or self.tp_size
+            moe_tp = self.tp_size // moe_ep
+        else:
+            moe_tp = self.moe_tp_size
+            moe_ep = self.moe_ep_size or self.tp_size // moe_tp
+        if moe_tp * moe_ep != self.tp_size:
+            raise ConfigError(
+                f"moe_tensor_parallel_size ({self.moe_tp_size or 'unset'}) times "
+                f"moe_expert_parallel_size ({self.moe_ep_size or 'unset'}) must equal "
+                f"tensor_parallel_size ({self.tp_size})"
+            )
+        return moe_tp, moe_ep
+
+
+@dataclass(frozen=True)
+class Deployment:
+    config: ModelConfig
+    mapping: Mapping
+    arch: str  # "cpu", or "sm_" and the compute capability, as in "sm_90"
+    dtype: str = "bfloat16"  # of activations; "float32" runs on a CPU only
+    kv_dtype: str = "auto"  # "auto" is the activations' dtype
+    state_dtype: str = "float32"
+    tokens_per_block: int = TOKENS_PER_PAGE
+    block_reuse: bool = False
+    speculation: str | None = None  # the `decoding_type`
+    drafter: DrafterConfig | None = None  # unset in a host that brings its own
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // TOKENS_PER_PAGE)

@@ -1,0 +1,238 @@
+"""An engine's settings, under the names of TensorRT-LLM's YAML keys. Imports no torch."""
+
+import difflib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment, Mapping
+from kimi_k3_vl.config.drafter import DrafterConfig
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.errors import ConfigError
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _mode(value: Any) -> Any:
+    """YAML reads a bare `off` as false."""
+    return "off" if value is False else _lower(value)
+
+
+def _decoding_type(value: Any) -> Any:
+    return {"dspark": "DSpark", "dflash": "DFlash"}.get(_lower(str(value)), value)
+
+
+def _names(value: Any) -> Any:
+    """A flag gives a list as one text."""
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
+Split = Annotated[Count | None, BeforeValidator(lambda size: None if size == -1 else size)]
+AnyCase = BeforeValidator(_lower)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class CudaGraphConfig(_Section):
+    batch_sizes: list[Count] | None = None
+    max_batch_size: Annotated[int, Field(ge=0)] = 0  # 0 leaves it to the host
+    enable_padding: bool = True
+
+
+class KvCacheConfig(_Section):
+    dtype: Annotated[Literal["auto", "bfloat16", "fp8", "nvfp4"], AnyCase] = "auto"
+    tokens_per_block: Count = TOKENS_PER_PAGE
+    enable_block_reuse: bool = False
+    max_state_snapshots: Count | None = None
+    use_kv_cache_manager_v2: Annotated[bool | Literal["auto"], AnyCase] = "auto"
+    mamba_ssm_cache_dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = (
+        "auto"
+    )
+    free_gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    max_tokens: Count | None = None
+
+
+class SpeculativeConfig(_Section):
+    decoding_type: Annotated[Literal["DSpark", "DFlash"], BeforeValidator(_decoding_type)]
+    speculative_model: Annotated[str, Field(min_length=1)]
+    max_draft_len: Count | None = None
+    max_concurrency: Count | None = None  # steps with more requests have no drafts
+    # A request that stays below this stops drafting for a while.
+    acceptance_length_threshold: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.5
+
+    def drafter(self, target: ModelConfig, locate: Callable[[str], Path]) -> DrafterConfig:
+        drafter = DrafterConfig.load(locate(self.speculative_model), self.max_draft_len)
+        if drafter.kind != self.decoding_type:
+            raise ConfigError(
+                f"option speculative_config.decoding_type is {self.decoding_type}, but "
+                f"{self.speculative_model} is a {drafter.kind} drafter"
+            )
+        drafter.check_fits(target)
+        return drafter
+
+
+class Options(_Section):
+    """Holds whatever routing can judge, which is more than the embedded runner can run."""
+
+    tensor_parallel_size: Count = 1
+    pipeline_parallel_size: Count = 1
+    context_parallel_size: Annotated[int, Field(ge=1, le=1)] = 1
+    moe_tensor_parallel_size: Split = None
+    moe_expert_parallel_size: Split = None
+    enable_attention_dp: bool = False
+    gpus_per_node: Count | None = None
+    allreduce_strategy: Annotated[Literal["auto", "mnnvl", "nccl"], AnyCase] = "auto"
+    modeling_v2: Annotated[Literal["off", "auto", "require"] | None, BeforeValidator(_mode)] = None
+    backend: Annotated[Literal["pytorch"], AnyCase] = "pytorch"
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
+    load_format: Annotated[Literal["auto", "dummy"], AnyCase] = "auto"
+    loopback: bool = False
+    tokenizer: Path | None = None
+    allowed_media_domains: Annotated[list[str], BeforeValidator(_names)] = []
+    allowed_local_media_path: Annotated[Path | None, BeforeValidator(lambda p: p or None)] = None
+    trust_remote_code: bool = False  # no effect: a checkpoint's code is never run
+    max_batch_size: Count = 32
+    max_num_tokens: Count = 8192
+    max_seq_len: Annotated[Count, Field(ge=2)] | None = None
+    enable_chunked_prefill: bool = True
+    disable_overlap_scheduler: bool = False
+    stream_interval: Count = 1
+    cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)
+    kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
+    speculative_config: SpeculativeConfig | None = None
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Options":
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise ConfigError("; ".join(map(_describe, error.errors()))) from None
+
+    @classmethod
+    def load(
+        cls,
+        path: str | Path | None = None,
+        flags: dict[str, Any] | None = None,
+        assignments: Iterable[str] = (),
+    ) -> "Options":
+        """`PATH=VALUE` assignments beat flags, which beat the YAML file.
+
+        Flags are keyed by dotted path, and those that are None were not given.
+        """
+        values = _read_yaml(Path(path)) if path is not None else {}
+        for key, value in (flags or {}).items():
+            if value is not None:
+                _assign(values, key, value)
+        for assignment in assignments:
+            key, equals, text = assignment.partition("=")
+            if not equals or not key.strip():
+                raise ConfigError(f"--set takes PATH=VALUE, not {assignment!r}")
+            _assign(values, key.strip(), _parse_yaml(text, f"the value of --set {key}"))
+        return cls.from_dict(values)
+
+    @property
+    def mapping(self) -> Mapping:
+        return Mapping(
+            tp_size=self.tensor_parallel_size,
+            pp_size=self.pipeline_parallel_size,
+            moe_tp_size=self.moe_tensor_parallel_size,
+            moe_ep_size=self.moe_expert_parallel_size,
+            attention_dp=self.enable_attention_dp,
+        )
+
+    def deployment(
+        self, config: ModelConfig, arch: str, locate: Callable[[str], Path] = Path
+    ) -> Deployment:
+        """Reads the drafter's config, in the folder that `locate` gives for its name."""
+        cache, speculation = self.kv_cache_config, self.speculative_config
+        dtype = "bfloat16" if self.dtype == "auto" else self.dtype
+        state_dtype = cache.mamba_ssm_cache_dtype
+        return Deployment(
+            config=config,
+            mapping=self.mapping,
+            arch=arch,
+            dtype=dtype,
+            kv_dtype="auto" if cache.dtype == dtype else cache.dtype,
+            state_dtype="float32" if state_dtype == "auto" else state_dtype,
+            tokens_per_block=cache.tokens_per_block,
+            block_reuse=cache.enable_block_reuse,
+            speculation=speculation.decoding_type if speculation else None,
+            drafter=speculation.drafter(config, locate) if speculation else None,
+        )
+
+
+_SECTIONS: dict[str, type[_Section]] = {
+    "cuda_graph_config": CudaGraphConfig,
+    "kv_cache_config": KvCacheConfig,
+    "speculative_config": SpeculativeConfig,
+}
+
+
+def _describe(error: Any) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"option {key} is missing"
+    if error["type"] == "model_type":
+        return f"option {key} is {error['input']!r}: it must hold keys and values"
+    if error["type"] != "extra_forbidden":
+        rule = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        return f"option {key} is {error['input']!r}: {rule}"
+    known = list(Options.model_fields)
+    known += [f"{name}.{field}" for name, cls in _SECTIONS.items() for field in cls.model_fields]
+    close = [path for path in known if path.endswith(f".{key}")]
+    close = close or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8)
+    hint = f" (did you mean {close[0]}?)" if close else ""
+    return f"option {key} is unknown or not supported{hint}"
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep only the last of two equal keys, and so drop a whole section."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = Counter(str(key.value) for key, _ in node.value)
+        if repeated := [key for key, count in keys.items() if count > 1]:
+            raise ValueError(f"{repeated[0]} is set twice")
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = _parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if values is not None and not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold `key: value` lines, not a {type(values).__name__}")
+    return values or {}
+
+
+def _assign(values: dict[str, Any], path: str, value: Any) -> None:
+    *sections, key = path.split(".")
+    for section in sections:
+        if values.get(section) is None:
+            values[section] = {}
+        values = values[section]
+        if not isinstance(values, dict):
+            raise ConfigError(f"cannot set {path}: {section} is {values!r}, not a section")
+    values[key] = value

@@ -1,0 +1,87 @@
+#include "lamport.cuh"
+
+constexpr int kThreads = 64;
+
+struct Arguments {
+  Inbox inbox;
+  View<int, 2> ids;  // if given, part j of a token counts only when its expert ids[j] is local
+  int first_local, locals;
+  View<uint4, 2> rows;
+  View<int64_t, 1> offsets;
+  bool scatter;
+};
+
+__device__ Eight sum_of_local_experts(const Arguments& a, int token, int vector) {
+  constexpr int kBatch = 16;
+  Eight total;
+  for (int first = 0; first < a.inbox.ranks(); first += kBatch) {
+    bool local[kBatch];
+    uint4 batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      local[i] = first + i < a.inbox.ranks() &&
+                 unsigned(*a.ids.at(token, first + i) - a.first_local) < a.locals;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      batch[i] = local[i] ? load16(a.inbox.parts.at(token, first + i, vector)) : uint4{};
+    }
+#pragma unroll
+    for (const uint4& v : batch) total.add(v);
+  }
+  return total;
+}
+
+__global__ void __launch_bounds__(kThreads) push_kernel(const Arguments a) {
+  __shared__ int64_t offsets[kThreads];
+  const int token = blockIdx.x, vector = blockIdx.y * kThreads + threadIdx.x;
+  const int peers = a.offsets.size[0], each = a.rows.size[1];
+  if (threadIdx.x < peers) offsets[threadIdx.x] = *a.offsets.at(threadIdx.x);
+  __syncthreads();
+  a.inbox.open();
+
+  const bool active = vector < a.inbox.vectors();  // The rest of a scatter is padding.
+  uint4 v{};
+  if (active && a.ids.data) {
+    v = sum_of_local_experts(a, token, vector).packed();
+  } else if (active) {
+    v = a.inbox.ranks() == 1 ? a.inbox.read(token, 0, vector) : a.inbox.sum(token, vector).packed();
+  }
+  auto sendable = [](uint32_t word) { return word == kEmpty ? 0 : word; };
+  v = {sendable(v.x), sendable(v.y), sendable(v.z), sendable(v.w)};
+  auto send = [&](int peer, int place) {
+    store_relaxed(a.rows.at(token, place) + offsets[peer] / 16, v);
+  };
+  if (a.scatter) {
+    if (vector < peers * each) send(vector / each, vector % each);
+  } else if (active) {
+    for (int peer = 0; peer < peers; ++peer) send(peer, vector);
+  }
+  if (active) a.inbox.empty(token, vector);
+  await_predecessor();
+}
+
+void push(TensorView parts, int patience_ms, MaybeTensor ids, int first_local, int locals,
+          TensorView rows, TensorView offsets, bool scatter, bool pdl) {
+  const Inbox inbox{vectors_of(parts, "inbox", {-1, -1, -1}), patience_ms};
+  REQUIRE(parts.dtype() == rows.dtype()) << "the inbox and the outbox differ in dtype";
+  REQUIRE(inbox.ranks() == 1 || parts.dtype() == dtype_of<bf16>()) << "only bf16 can be summed";
+  const Arguments a{inbox,
+                    ids.has_value()
+                        ? view<int>(ids.value(), "ids", {inbox.tokens(), inbox.ranks()}, 4)
+                        : View<int, 2>{},
+                    first_local,
+                    locals,
+                    vectors_of(rows, "outbox", {-1, -1}),
+                    view<int64_t>(offsets, "offsets", {-1}, 8),
+                    scatter};
+  const int peers = a.offsets.size[0], room = a.rows.size[1] * (scatter ? peers : 1);
+  REQUIRE(peers <= kThreads) << "at most " << kThreads << " peers are supported";
+  REQUIRE(inbox.tokens() <= a.rows.size[0] &&
+          (scatter ? inbox.vectors() <= room : inbox.vectors() == room))
+      << "the rows do not fit the outbox";
+  launch(push_kernel, {dim3(inbox.tokens(), ceil_div(room, kThreads)), kThreads}, rows.device(),
+         pdl, a);
+}
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(push, push);

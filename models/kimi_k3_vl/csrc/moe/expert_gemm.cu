@@ -1,0 +1,272 @@
+// The experts' two products for many tokens, from the packed weights that decode reads.
+//
+// An item is 384 rows of one expert by up to 96 of its pairs. Each SM takes every n-th item. One
+// warpgroup gathers 64 columns a stage; three decode their rows into registers and multiply. The
+// pairs are the instruction's narrow side, so an expert with 18 of them pays for 24.
+#include "tma.cuh"
+#include "interleave.cuh"
+#include "mma.cuh"
+#include "pipeline.cuh"
+#include "wgmma.cuh"
+
+constexpr int kWarps = 12, kLoaders = 128, kThreads = 32 * kWarps + kLoaders;
+constexpr int kStages = 8, kPairs = 96, kUnitBytes = 544;
+
+struct Arguments {
+  CUtensorMap boxes;     // of `weights`, a stage each
+  View<bf16, 2> x, out;  // a row of `out` for each pair, and one of `x` for each `pairs_a_row`
+  View<uint8_t, 4> weights;
+  View<int, 2> runs, pairs;
+  int pairs_a_row;
+  Situ situ;
+  // As factors that the compiler cannot see, left shifts move off the busy logic unit.
+  uint32_t shift4 = 1 << 4, shift6 = 1 << 6, shift7 = 1 << 7;
+};
+
+// A warp has 32 rows: for gate and up, a unit of each of two tiles; for down, two units of one.
+struct Shared {
+  bf16 x[kStages][kPairs][64];
+  uint8_t units[kStages][2 * kWarps][kUnitBytes];
+  Ring<kStages> ring;
+};
+
+struct Item {
+  const int* pairs;
+  int count, expert, first_warp;  // the last counts runs of 32 rows
+};
+
+// Blocks take items in rounds. The first round runs the other way, so that whoever had the widest
+// run gets the narrowest of each later one.
+template <class Visit>
+__device__ void for_own_items(const Arguments& a, int warps, Visit visit) {
+  const int across = ceil_div(warps, kWarps), items = *a.runs.at(0) * across;
+  auto run_of = [&](int index) {
+    return *reinterpret_cast<const int4*>(a.runs.at(index < items ? 1 + index / across : 0));
+  };
+  int index = blockIdx.x, next = 2 * gridDim.x - 1 - index;
+  for (int4 run = run_of(index); index < items; index = next, next += gridDim.x) {
+    // The rows rotate with the run, or the same blocks would always get the last, short ones.
+    const Item item{a.pairs.at(run.x, run.y), run.z, run.x,
+                    (index + index / across) % across * kWarps};
+    run = run_of(next);
+    visit(item);
+  }
+}
+
+// A stage's loop must stay short: one warp runs it, and it sets the pace of a narrow item. Such an
+// item gets a loop with fewer `kRows` a thread. Whatever lies past the matrix arrives as zeros.
+template <bool kUp, int kRows = kPairs / 16>
+__device__ void load(const Arguments& a, Shared& shared, const Item& item, unsigned& turn) {
+  constexpr int kFewer = kRows > 3 ? 3 : kRows - 1;
+  if constexpr (kFewer > 0) {
+    if (item.count <= 16 * kFewer) return load<kUp, kFewer>(a, shared, item, turn);
+  }
+  const int thread = threadIdx.x % kLoaders, vector = thread % 8;
+  const bf16* rows[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const int pair = item.pairs[min(16 * i + thread / 8, item.count - 1)];
+    rows[i] = a.x.at(kUp ? pair / a.pairs_a_row : pair, 8 * vector);
+  }
+  const uint32_t first = shared_address(&shared.x[0][thread / 8][8 * (vector ^ thread / 8 % 8)]);
+#pragma unroll 1
+  for (int stage = 0, left = a.x.size[1]; left > 0; ++stage, ++turn, left -= 64) {
+    Doorbell& filled = shared.ring.claim(turn);
+    if (thread == kLoaders - 1) {
+      fence_refill();
+      filled.expect(sizeof(shared.units[0]));
+      copy_box(shared.units[turn % kStages], a.boxes, stage * (kUp ? 1 : 2) * kUnitBytes,
+               item.first_warp * (kUp ? 2 : 1), item.expert, filled);
+    }
+    const uint32_t place = first + turn % kStages * sizeof(shared.x[0]);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      asm volatile(
+          "{ .reg .pred p; setp.lt.s32 p, %3, %4;"
+          "  @p cp.async.cg.shared.global.L2::128B [%1], [%0], 16, %2; add.u64 %0, %0, 128; }"
+          : "+l"(rows[i])
+          : "r"(place + i * 16 * 128), "r"(8 * vector < left ? 16 : 0), "r"(16 * i),
+            "r"(item.count - thread / 8)
+          : "memory");
+    }
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&filled))
+        : "memory");
+  }
+}
+
+// A lane's part of a unit.
+struct Unit {
+  uint4 codes;
+  uint32_t scales;
+
+  __device__ Unit(const uint8_t* place)
+      : codes(reinterpret_cast<const uint4*>(place)[threadIdx.x % 32]),
+        scales(reinterpret_cast<const uint32_t*>(place + 512)[threadIdx.x % 32 / 4]) {}
+};
+
+// One fragment of a unit: 16 rows by a block. The masks of `dsl_mxfp4.py` give a code times 2^-126,
+// and a scale is made 2^100 too large.
+__device__ void decode(const Arguments& a, const Unit& unit, int fragment, uint4 (&operands)[2]) {
+  const uint2 codes =
+      fragment ? uint2{unit.codes.z, unit.codes.w} : uint2{unit.codes.x, unit.codes.y};
+  const uint32_t scales = unit.scales + 0x64646464;
+  auto scaled = [&](uint32_t pair, int lower) {
+    // Both fragments' scales share a word, since the product can take either half for free.
+    const uint32_t both = (lower ? scales >> 1 : scales * a.shift7) & 0x7f807f80;
+    const auto halves = reinterpret_cast<const __nv_bfloat162&>(both);
+    const auto scale = fragment ? __high2bfloat162(halves) : __low2bfloat162(halves);
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(reinterpret_cast<const uint32_t&>(scale)));
+    return pair;
+  };
+  for (int i = 0; i < 2; ++i) {
+    constexpr uint32_t kMask = 0x81c081c0;
+    const uint32_t w = i ? codes.y : codes.x;
+    operands[i] = {scaled(w & kMask, 0), scaled(w * a.shift4 & kMask, 1),
+                   scaled(__funnelshift_l(w, w, 10) & kMask, 0),
+                   scaled(w * a.shift6 & 0x80c080c0 | w >> 2 & 0x01000100, 1)};
+  }
+}
+
+// `kBlocks` of a stage's two blocks, from `first` on.
+template <bool kUp, bool kWgmma, int kBlocks, int kEights>
+__device__ void multiply(const Arguments& a, Shared& shared, int stage, int first,
+                         float4 (&sums)[2][kEights]) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  uint4 operands[kBlocks][2][2];  // a block, 16 rows, 16 columns
+  for (int i = 0; i < 2 * kBlocks; ++i) {
+    const int block = first + i / 2, half = i % 2;
+    decode(a, shared.units[stage][2 * warp + (kUp ? half : block)], kUp ? block : half,
+           operands[i / 2][half]);
+  }
+  if constexpr (kWgmma) {
+    const uint32_t x = swizzled_rows(shared.x[0]) + stage * (sizeof(shared.x[0]) / 16) + 4 * first;
+    for (int i = 0; i < 4 * kBlocks; ++i) pin(operands[i / 4][i % 2][i / 2 % 2]);
+    begin_wgmmas();
+    for (int i = 0; i < 4 * kBlocks; ++i) {
+      wgmma(sums[i % 2], operands[i / 4][i % 2][i / 2 % 2], x + i / 2 * 2);
+    }
+    finish_wgmmas();
+    for (int i = 0; i < 2 * kEights; ++i) pin(sums[i % 2][i / 2]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kBlocks * kEights; ++i) {
+      const int eight = i % kEights, block = i / kEights, vector = 4 * (first + block) + lane / 8;
+      const uint4 x =
+          load_matrices(&shared.x[stage][8 * eight + lane % 8][8 * (vector ^ lane % 8)]);
+      for (int half = 0; half < 2; ++half) {
+        mma(sums[half][eight], operands[block][half][0], x.x, x.y);
+        mma(sums[half][eight], operands[block][half][1], x.z, x.w);
+      }
+    }
+  }
+}
+
+// Both results are written interleaved, and down's is left `kPostscale` too small.
+template <bool kUp, bool kWgmma, int kEights>
+__device__ void compute(const Arguments& a, Shared& shared, const Item& item, int warps,
+                        unsigned& turn) {
+  const int lane = threadIdx.x % 32, warp = item.first_warp + uniform(threadIdx.x / 32);
+  turn = uniform(turn);
+  int pairs[ceil_div(kEights, 4)];
+  for (int i = 0; i < ceil_div(kEights, 4); ++i) {
+    pairs[i] = 32 * i + lane < item.count ? item.pairs[32 * i + lane] : -1;
+  }
+  float4 sums[2][kEights] = {};
+  for (int left = a.x.size[1]; left > 0; left -= 64, ++turn) {
+    shared.ring.await(turn);  // The copies have landed, so `wgmma` needs no proxy fence.
+    constexpr int kBlocks = kEights < 12 ? 2 : 1;  // as registers allow
+#pragma unroll
+    for (int block = 0; block < 2; block += kBlocks) {
+      multiply<kUp, kWgmma, kBlocks>(a, shared, turn % kStages, block, sums);
+    }
+    shared.ring.release(turn);
+  }
+  if (warp >= warps) return;
+#pragma unroll
+  for (int i = 0; i < kEights; ++i) {
+    const int pair = __shfl_sync(kWholeWarp, pairs[i / 4], i % 4 * 8 + lane / 4);
+    const float4 s = sums[0][i], t = sums[1][i];
+    if constexpr (kUp) {
+      auto situ = [&](float gate, float up) { return a.situ(kPostscale * gate, kPostscale * up); };
+      const uint2 v{transposed(situ(s.x, s.z), situ(s.y, s.w)),
+                    transposed(situ(t.x, t.z), situ(t.y, t.w))};
+      bf16* place = a.out.at(pair, warp / 2 * 32 + lane % 4 * 8 + warp % 2 * 4);
+      if (pair >= 0) *reinterpret_cast<uint2*>(place) = v;
+    } else {
+      const uint4 v{transposed(s.x, s.y), transposed(s.z, s.w), transposed(t.x, t.y),
+                    transposed(t.z, t.w)};
+      if (pair >= 0) store16(a.out.at(pair, warp * 32 + lane % 4 * 8), v);
+    }
+  }
+}
+
+template <bool kUp, bool kWgmma, int kEights = kPairs / 8>
+__device__ void compute_narrowest(const Arguments& a, Shared& shared, const Item& item, int warps,
+                                  unsigned& turn) {
+  constexpr int kNarrower = kEights - (!kWgmma ? 4 : kEights <= 4 ? 1 : 2);
+  if constexpr (kNarrower > 0) {
+    if (item.count <= 8 * kNarrower) {
+      return compute_narrowest<kUp, kWgmma, kNarrower>(a, shared, item, warps, turn);
+    }
+  }
+  // Up to 16 pairs, `mma` is quicker, since it makes no warp wait for the others.
+  compute<kUp, kWgmma && (kEights > 2), kEights>(a, shared, item, warps, turn);
+}
+
+template <bool kUp, bool kPortable>
+__global__ void __launch_bounds__(kThreads, 1)
+    expert_gemm_kernel(const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) uint8_t bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(bytes);
+  shared.ring.open(kLoaders + 1);
+  await_predecessor();
+  release_successor();
+
+  constexpr bool kWgmma = kHasWgmma && !kPortable;
+  const int warps = a.weights.size[1] / (kUp ? 2 : 1);
+  const int group = uniform(threadIdx.x / 128);
+  unsigned turn = 0;
+  if (group == kWarps / 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    for_own_items(a, warps, [&](const Item& item) { load<kUp>(a, shared, item, turn); });
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    shared.ring.close(turn);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 152;");
+    for_own_items(a, warps, [&](const Item& item) {
+      if (item.first_warp + 4 * group < warps) {
+        return compute_narrowest<kUp, kWgmma>(a, shared, item, warps, turn);
+      }
+      for (int left = a.x.size[1]; left > 0; left -= 64, ++turn) {
+        shared.ring.await(turn);
+        shared.ring.release(turn);
+      }
+    });
+  }
+}
+
+// `portable` takes the form that Blackwell runs, so that Hopper can test it.
+void expert_gemm(bool up, TensorView x, TensorView weights, TensorView runs, TensorView pairs,
+                 double gate_limit, double up_limit, TensorView out, int blocks, bool portable,
+                 bool pdl) {
+  const int experts = pairs.size(0), k = x.size(1), n = out.size(1);
+  REQUIRE(k % (up ? 64 : 32) == 0 && n % 32 == 0) << "the matrix must be whole units";
+  REQUIRE(weights.IsContiguous()) << "the weights must be contiguous";
+  Arguments a{{},
+              view<bf16>(x, "x", {up ? int(pairs.size(1)) : int(out.size(0)), k}),
+              view<bf16>(out, "out", {-1, n}),
+              view<uint8_t>(weights, "weights",
+                            {experts, n / (up ? 8 : 32), k / (up ? 64 : 32), kUnitBytes}),
+              view<int>(runs, "runs", {-1, 4}),
+              view<int>(pairs, "pairs", {experts, -1}, 4),
+              int(out.size(0) / x.size(0)),
+              {float(gate_limit), float(up_limit)}};
+  a.boxes = boxes_of(a.weights, (up ? 2 : 1) * kWarps, (up ? 1 : 2) * kUnitBytes);
+  void (*kernels[2][2])(Arguments) = {
+      {expert_gemm_kernel<false, false>, expert_gemm_kernel<false, true>},
+      {expert_gemm_kernel<true, false>, expert_gemm_kernel<true, true>}};
+  launch(kernels[up][portable], {dim3(blocks), kThreads, 1, sizeof(Shared)}, out.device(), pdl, a);
+}
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(expert_gemm, expert_gemm);

@@ -1,0 +1,42 @@
+#include "cluster.cuh"
+#include "lamport.cuh"
+
+struct Arguments {
+  Inbox inbox;
+  View<bf16, 2> residual, out;
+  View<bf16, 1> norm;
+  float eps;
+};
+
+__global__ void __launch_bounds__(256, 2) add_norm_kernel(const Arguments a) {
+  release_successor();
+  RowTeam team;
+  const int hidden = a.norm.size[0], column = team.column;
+  const bool active = column < hidden, adds = active && a.residual.data;
+  const uint4 weight = active ? load16(a.norm.at(column)) : uint4{};
+  await_predecessor();
+  for (int token = blockIdx.y; token < a.inbox.tokens(); token += gridDim.y) {
+    const uint4 before = adds ? load16(a.residual.at(token, column)) : uint4{};
+    Eight total = active ? a.inbox.sum(token, column / 8) : Eight{};
+    total.add(before);
+    const uint4 after = total.packed();
+    total = after;
+    const float squares = team.sum(total.dot(total));
+    if (!active) continue;
+    store16(a.out.at(token, column), total.normed(squares, hidden, a.eps, weight));
+    if (adds) store16(a.residual.at(token, column), after);
+    a.inbox.empty(token, column / 8);
+  }
+}
+
+void add_norm(TensorView parts, int patience_ms, MaybeTensor residual, TensorView norm, double eps,
+              TensorView out, bool pdl) {
+  const int tokens = out.size(0), hidden = norm.size(0);
+  const Arguments a{Inbox::of<bf16>(parts, patience_ms, tokens, hidden),
+                    view<bf16>(residual, "residual", {tokens, hidden}),
+                    view<bf16>(out, "out", {tokens, hidden}), view<bf16>(norm, "norm", {hidden}),
+                    float(eps)};
+  launch(add_norm_kernel, RowTeam::grid(hidden, tokens), out.device(), pdl, a);
+}
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(add_norm, add_norm);

@@ -1,0 +1,1 @@
+"""Exchanges between ranks through Lamport buffers."""

@@ -1,0 +1,42 @@
+"""Loopback's all-gather of a long step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_k3_vl.ops.core.launch import run_cuda
+from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+
+_SHIFT_BYTES = 128
+
+
+class Echo(Op):
+    """Writes `x` [rows, width] to each `out[p]`, rolled p times by a little over a row.
+
+    Plain copies would be tokens that choose the same experts, which a real rank never sees.
+    """
+
+    MUTATES = ("out",)
+    CELLS = (
+        Cell("a share of a chunk", rows=64, width=7168, dtype=torch.bfloat16),
+        Cell("fewer rows than ranks", rows=5, width=280, dtype=torch.float32),
+    )
+
+    def launch(self, x: Tensor, out: Tensor) -> None:
+        words, shift = x.flatten().view(torch.int32), (x[0].nbytes + _SHIFT_BYTES) // 4
+        run_cuda("echo", x.device, words, out.flatten(1).view(torch.int32), shift)
+
+    def reference(self, x: Tensor, out: Tensor) -> None:
+        for peer, part in enumerate(out):
+            part.copy_(x.roll(peer * (x.shape[1] + _SHIFT_BYTES // x.itemsize)))
+
+    def is_valid(self, x: Tensor, out: Tensor) -> None:
+        require(out.is_contiguous(), "the output must be contiguous")
+
+    def example(self, draw: Draw, rows: int, width: int, dtype: torch.dtype) -> dict[str, Any]:
+        out = draw.normal(16, rows, width, dtype=dtype)
+        return {"x": draw.normal(rows, width, dtype=dtype), "out": out}
+
+
+echo = Echo()

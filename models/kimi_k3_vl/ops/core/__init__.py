@@ -1,0 +1,1 @@
+"""What all ops share: the contract, launching, the kernel cache and the self-check."""

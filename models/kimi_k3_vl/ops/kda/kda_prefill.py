@@ -1,0 +1,135 @@
+"""KDA over the new tokens of several requests, in chunks, in place on the pools."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kimi_k3_vl.batch import KdaCache
+from kimi_k3_vl.ops.core.launch import run_cuda
+from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.kda.kda_decode import KdaCore, kda_decode, require_slots
+
+_CHUNK, _CHUNK_BYTES, _REQUESTS_AT_ONCE = 16, 20224, 256  # as in `csrc/kda_chunk.cuh`
+
+
+class Span(NamedTuple):
+    """A request's rows. A fresh request ignores whatever its slot holds."""
+
+    length: int
+    fresh: bool
+
+
+class KdaPrefill(Op):
+    """Advances each request's slot by its rows of `projected`. Returns [tokens, heads * dim]."""
+
+    MUTATES = ("cache",)
+    # The kernels round the operands of five products in a row. The state stays in fp32.
+    ULPS, RMS_ULPS = 12, 2
+    CELLS = (
+        Cell("a real chunk", lengths=[1024], heads=6),
+        Cell("ragged, with empty requests", lengths=[17, 0, 1, 2, 16, 0, 0, 3, 131], heads=2),
+        Cell("decay held at its bound", lengths=[50, 33], heads=1, bias=50),
+        Cell("no decay", lengths=[500, 33], heads=1, bias=-50),
+        Cell("more requests than a launch takes", lengths=[2, 1, 3] * 90, heads=1),
+    )
+
+    def launch(
+        self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
+        spans: Sequence[Span],
+    ) -> Tensor:  # fmt: skip
+        _, gate, f_a, _ = core.split(projected)
+        out, device, start = F.linear(f_a, core.f_b), projected.device, 0  # the scan overwrites it
+        for first in range(0, len(spans), _REQUESTS_AT_ONCE):
+            requests = slice(first, first + _REQUESTS_AT_ONCE)
+            lengths = [span.length for span in spans[requests]]
+            rows = slice(start, start := start + sum(lengths))
+            chunks = sum(-(-length // _CHUNK) for length in lengths)
+            arguments = (
+                projected[rows], *vars(core).values(), cache.conv, cache.state, slots[requests],
+                out[rows], torch.tensor(spans[requests], dtype=torch.int32, device="cpu"),
+                out.new_empty(chunks, len(core.decay_rate), _CHUNK_BYTES, dtype=torch.uint8),
+            )  # fmt: skip
+            if chunks:
+                run_cuda("kda_prepare", device, *arguments)
+            run_cuda("kda_scan", device, *arguments)
+        if len(out):
+            run_cuda("kda_gate", device, out, gate, core.norm, core.eps)
+        return out
+
+    def reference(
+        self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
+        spans: Sequence[Span],
+    ) -> Tensor:  # fmt: skip
+        outputs = []
+        parts = projected.split([span.length for span in spans])
+        for rows, slot, span in zip(parts, slots[:, None], spans, strict=True):
+            if span.fresh:
+                cache.conv[slot], cache.state[slot] = 0, 0
+            if span.length:
+                outputs.append(_advance(rows, core, cache, slot))
+        return torch.cat([projected[:0, : len(core.f_b)], *outputs])
+
+    def is_valid(
+        self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
+        spans: Sequence[Span],
+    ) -> None:  # fmt: skip
+        require_slots(cache, slots)
+        require(len(slots.unique()) == len(spans), "every request needs a slot of its own")
+
+    def compare(self, got: Tensor, want: Tensor) -> None:
+        """As one row. Where q·k cancels, a token's output is small, but its error is not."""
+        super().compare(got.flatten()[None], want.flatten()[None])
+
+    def example(
+        self, draw: Draw, lengths: list[int], heads: int, bias: float = 0
+    ) -> dict[str, Any]:
+        given = kda_decode.example(draw, len(lengths), heads)
+        given["core"].dt_bias.add_(bias)
+        return given | {
+            "projected": draw.normal(sum(lengths), given["projected"].shape[1]),
+            "spans": tuple(Span(length, i % 2 == 1) for i, length in enumerate(lengths)),
+        }
+
+
+def _advance(projected: Tensor, core: KdaCore, cache: KdaCache, slot: Tensor) -> Tensor:
+    raw, gate, f_a, b = core.split(projected)
+    inputs = torch.cat([cache.conv[slot][0].T, raw])
+    q, k, v = core.heads(inputs.unfold(0, core.conv.shape[1], 1))
+    # A chunk's decay is split into two factors, each of which must stay within e^±80.
+    chunk = max(1, min(_CHUNK, int(80 / -core.decay_bound)))
+    gates = core.log_decay(f_a), b.float().sigmoid()
+    o, state = _delta_rule(q, k, v, *gates, cache.state[slot][0], chunk)
+    cache.conv[slot], cache.state[slot] = inputs[len(raw) :].T[None], state[None]
+    return core.output(o, gate)
+
+
+def _delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, chunk: int
+) -> tuple[Tensor, Tensor]:
+    """The gated delta rule in chunks. Inputs are [tokens, heads, dim]; `state` is value by key."""
+    tokens = len(q)
+    q, k, v, log_decay, beta = (  # [chunks, heads, chunk, dim]; a token of zeros changes nothing
+        F.pad(x, (0, 0, 0, 0, 0, -tokens % chunk)).unflatten(0, (-1, chunk)).transpose(1, 2)
+        for x in (q, k, v, log_decay, beta[..., None])
+    )
+    total = log_decay.cumsum(2)
+    middle, end = total[:, :, chunk // 2, None], total[:, :, -1:]
+    later, earlier = (total - middle).exp(), (k * (middle - total).exp()).mT
+    overlap = (beta * k * later) @ earlier
+    right = beta * torch.cat([v, k * total.exp()], -1)
+    solved = torch.linalg.solve_triangular(overlap.tril(-1), right, upper=False, unitriangular=True)
+    fresh_values, state_keys = solved.chunk(2, -1)
+    attention, state_queries = ((q * later) @ earlier).tril(), q * total.exp()
+    end_keys, end_decay = k * (end - total).exp(), end.exp()
+    outputs = []
+    for i in range(len(q)):
+        innovation = fresh_values[i] - state_keys[i] @ state.mT
+        outputs.append(torch.baddbmm(attention[i] @ innovation, state_queries[i], state.mT))
+        state = torch.baddbmm(state * end_decay[i], innovation.mT, end_keys[i])
+    return torch.cat(outputs, 1).transpose(0, 1)[:tokens], state
+
+
+kda_prefill = KdaPrefill()

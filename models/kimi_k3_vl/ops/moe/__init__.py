@@ -1,0 +1,1 @@
+"""The latent mixture of MXFP4 experts."""

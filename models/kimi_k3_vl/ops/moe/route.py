@@ -1,0 +1,156 @@
+"""The MoE's front: gather the latent and the logits, choose experts, and plan this rank's work."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_k3_vl.ops.comm.lamport import Inbox, example_inbox, share_of
+from kimi_k3_vl.ops.core.launch import run_cuda
+from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+
+GROUP = 8  # tokens that share one pass over an expert's weights: the columns of one mma
+MAX_PLANNED_TOKENS = 64  # Longer steps get no groups: `grouped_experts` sorts their pairs itself.
+
+
+@dataclass(frozen=True)
+class Router:
+    bias: Tensor  # float32 [experts]; it steers the choice, not the weights
+    top_k: int
+    scale: float
+    latent_size: int
+    local: range  # this rank's experts
+    dtype: torch.dtype  # of activations
+    arrivals: Tensor  # int32 [1], zero between launches: finds the last block to finish
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A pair is `token * top_k + choice`. A group is up to 8 pairs of one local expert; in a step
+    of at most 8 tokens a pair's column is its token. Only kernels read the groups.
+    """
+
+    latent: Tensor  # [tokens, latent]
+    ids: Tensor  # int32 [tokens, top_k], best first
+    weights: Tensor  # float32 [tokens, top_k]
+    local: range
+    group_experts: Tensor  # int32 [1 + max groups]: the count, then each local expert, ascending
+    group_pairs: Tensor  # int32 [max groups, 8]: a pair, or -1
+
+    @property
+    def device(self) -> torch.device:
+        return self.latent.device
+
+    @classmethod
+    def empty(cls, tokens: int, router: Router) -> "Routing":
+        pairs, experts = tokens * router.top_k, len(router.local)
+        groups = min(pairs, experts + (pairs // GROUP if tokens > GROUP else 0))
+        groups = groups if tokens <= MAX_PLANNED_TOKENS else 0
+        integers = router.arrivals.new_empty
+        return cls(
+            latent=router.bias.new_empty(tokens, router.latent_size, dtype=router.dtype),
+            ids=integers(tokens, router.top_k),
+            weights=router.bias.new_empty(tokens, router.top_k),
+            local=router.local,
+            group_experts=integers(1 + groups),
+            group_pairs=integers(groups, GROUP),
+        )
+
+
+class Route(Op):
+    """Each part of `inbox` is a rank's fp32 [share of the latent | share of the logits]."""
+
+    CELLS = (
+        Cell("one token over all experts", tokens=1),
+        Cell("an expert group", tokens=8, local=range(224, 448)),
+        Cell("the widest step", tokens=64),
+        Cell("several groups an expert", tokens=60, experts=32, local=range(8, 16)),
+        Cell("a prefill, which gets no groups", tokens=700),
+        Cell("padded slices", tokens=5, experts=20, latent=128, top_k=3, local=range(15, 20)),
+        Cell("the limits, on one rank", tokens=9, experts=1024, top_k=32, ranks=1),
+        Cell("all scores tied", tokens=2, spread=0),
+    )
+
+    def launch(self, inbox: Inbox, router: Router) -> Routing:
+        out = Routing.empty(len(inbox.parts), router)
+        run_cuda(
+            "route", inbox.device, inbox.parts, inbox.patience_ms, router.bias, router.scale,
+            router.local.start, len(router.local), router.arrivals, out.latent, out.ids,
+            out.weights, out.group_experts, out.group_pairs,
+        )  # fmt: skip
+        return out
+
+    def reference(self, inbox: Inbox, router: Router) -> Routing:
+        parts = inbox.take()
+        out, share = Routing.empty(len(parts), router), share_of(router.latent_size, parts.shape[1])
+        out.latent.copy_(parts[..., :share].flatten(1)[:, : router.latent_size])
+        scores = parts[..., share:].flatten(1)[:, : len(router.bias)].sigmoid()
+        ids = self.choose(scores + router.bias, router.top_k)
+        chosen = scores.gather(1, ids)
+        out.ids.copy_(ids)
+        out.weights.copy_(chosen / (chosen.sum(1, keepdim=True) + 1e-20) * router.scale)
+        if len(out.group_pairs):
+            _group(out)
+        return out
+
+    def choose(self, scores: Tensor, top_k: int) -> Tensor:
+        """Ties go to the lower id, so that all ranks agree."""
+        return scores.sort(dim=1, descending=True, stable=True).indices[:, :top_k]
+
+    def is_valid(self, inbox: Inbox, router: Router) -> None:
+        require(router.arrivals.item() == 0, "another launch is using the arrival counter")
+
+    def compare(self, got: Routing, want: Routing) -> None:
+        for name in ("latent", "ids", "weights"):
+            super().compare(getattr(got, name), getattr(want, name))
+        if len(want.group_pairs):
+            super().compare(_canonical_groups(got), _canonical_groups(want))
+
+    def example(
+        self, draw: Draw, tokens: int, experts: int = 896, latent: int = 3584, top_k: int = 16,
+        ranks: int = 16, local: range | None = None, spread: float = 1,
+    ) -> dict[str, Any]:  # fmt: skip
+        width = share_of(latent, ranks) + share_of(experts, ranks)
+        parts = draw.normal(tokens, ranks, width, std=spread, dtype=torch.float32)
+        router = Router(
+            bias=draw.normal(experts, std=0.02 * spread, dtype=torch.float32),
+            top_k=top_k,
+            scale=1.5,
+            latent_size=latent,
+            local=local or range(experts),
+            dtype=torch.bfloat16,
+            arrivals=torch.zeros(1, dtype=torch.int32, device=draw.device),
+        )
+        return {
+            "inbox": example_inbox(parts, polled=ranks > 1 and tokens <= MAX_PLANNED_TOKENS),
+            "router": router,
+        }
+
+
+def _group(routing: Routing) -> None:
+    (tokens, top_k), local = routing.ids.shape, routing.local
+    pairs_of: dict[int, list[int]] = {}
+    for pair, expert in enumerate(routing.ids.flatten().tolist()):
+        if expert in local:
+            pairs_of.setdefault(expert - local.start, []).append(pair)
+    experts, groups = [], []
+    for expert, pairs in sorted(pairs_of.items()):
+        for start in range(0, len(pairs), GROUP):
+            experts.append(expert)
+            groups.append([-1] * GROUP)
+            for column, pair in enumerate(pairs[start : start + GROUP]):
+                groups[-1][pair // top_k if tokens <= GROUP else column] = pair
+    routing.group_experts[: 1 + len(experts)] = torch.tensor([len(experts), *experts])
+    routing.group_pairs[: len(groups)] = torch.tensor(groups).view(-1, GROUP)
+
+
+def _canonical_groups(routing: Routing) -> Tensor:
+    """The plan as sorted (expert, pair) keys, since a wide step orders an expert's pairs freely."""
+    count = int(routing.group_experts[0])
+    experts, pairs = routing.group_experts[1 : 1 + count, None].long(), routing.group_pairs[:count]
+    keys = (experts * 2**32 + pairs).flatten()
+    return keys if len(routing.ids) <= GROUP else keys.sort().values
+
+
+route = Route()

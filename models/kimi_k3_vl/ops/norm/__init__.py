@@ -1,0 +1,1 @@
+"""Residual updates, fused with the norms that follow them."""

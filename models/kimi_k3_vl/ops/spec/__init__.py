@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafter's attention, the distributed argmax and acceptance."""

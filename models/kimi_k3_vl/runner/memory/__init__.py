@@ -1,0 +1,1 @@
+"""Planning a rank's memory, and allocating its caches."""

@@ -1,0 +1,1 @@
+"""Speculative decoding in the embedded runner."""

@@ -1,0 +1,1 @@
+"""Reading a checkpoint, or making random weights, and cutting them into one rank's shard."""

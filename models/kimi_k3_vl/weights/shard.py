@@ -1,0 +1,133 @@
+"""Reading one rank's slices of the published tensors."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.ops.comm.lamport import share_of
+from kimi_k3_vl.ops.moe.mxfp4 import Experts, to_blocks
+from kimi_k3_vl.runner.memory.footprint import Footprint
+from kimi_k3_vl.weights.checkpoint import WeightSource
+from kimi_k3_vl.weights.manifest import MX_GROUP, mxfp4_tensors, text_tensors
+
+_EXPERT_WEIGHTS_AT_ONCE = 1 << 28  # bounds the scratch memory of repacking
+_REPORT_SECONDS = 5.0
+
+logger = logging.getLogger(__name__)
+
+
+class Shard:
+    """Names are given without the checkpoint's prefix. bf16 tensors take the activations' dtype."""
+
+    def __init__(
+        self, deployment: Deployment, source: WeightSource, rank: int, device: torch.device
+    ) -> None:
+        self.config, self.device = deployment.config, device
+        self.rank, self.size = rank, deployment.mapping.tp_size
+        self.dtype: torch.dtype = getattr(torch, deployment.dtype)
+        self._source = source
+        shown = rank == 0 and device.type != "meta"
+        self._progress = _Progress(Footprint(deployment).weights(), shown)
+        self._table = {entry[0]: entry[1:] for entry in text_tensors(self.config, experts=False)}
+        moe_tp, moe_ep = deployment.mapping.expert_split
+        self.experts = _part(self.config.num_experts, rank % moe_ep, moe_ep)
+        groups = _part(self.config.expert_width // MX_GROUP, rank // moe_ep, moe_tp)
+        self._expert_slice = range(groups.start * MX_GROUP, groups.stop * MX_GROUP)
+
+    def whole(self, name: str, *index: slice) -> Tensor:
+        name = self.config.tensor_prefix + name
+        shape, stored = self._table[name]
+        tensor = self._source.read(name, shape, self.device, stored, index)
+        return self._progress.count(tensor.to(self.dtype) if stored == torch.bfloat16 else tensor)
+
+    def heads(self, name: str, axis: int = 0) -> Tensor:
+        """This rank's heads, along an axis that the ranks divide exactly."""
+        part = _part(self._length(name, axis), self.rank, self.size)
+        return self.whole(name, *[slice(None)] * axis, slice(part.start, part.stop))
+
+    def share(self, *names: str, axis: int = 0) -> Tensor:
+        lengths = {name: self._length(name, axis) for name in names}
+        return read_share(self.whole, lengths, axis, self.rank, self.size)
+
+    def read_experts(self, name: str) -> Experts:
+        latent, width = self.config.latent_size, self.config.expert_width
+        inner = self._expert_slice
+        at_once = max(1, _EXPERT_WEIGHTS_AT_ONCE // (latent * len(inner)))
+        whole: list[Tensor] = []
+        for start in range(0, len(self.experts), at_once):
+            ids = self.experts[start : start + at_once]
+            names = [f"{self.config.tensor_prefix}{name}.{expert}" for expert in ids]
+            gate, up = (
+                self._blocks(names, matrix, (width, latent), inner, range(latent))
+                for matrix in ("w1", "w3")
+            )
+            down = self._blocks(names, "w2", (latent, width), range(latent), inner)
+            batch = Experts.from_blocks(torch.stack([gate, up], 1), down)
+            parts = batch.gate_up, batch.down
+            whole = whole or [x.new_empty(len(self.experts), *x.shape[1:]) for x in parts]
+            for place, part in zip(whole, parts, strict=True):
+                place[start : start + at_once] = self._progress.count(part)
+        return Experts(*whole)
+
+    def _blocks(
+        self, experts: Sequence[str], matrix: str, shape: tuple[int, int], rows: range,
+        columns: range,
+    ) -> Tensor:  # fmt: skip
+        parts = []
+        for suffix, stored_shape, stored in mxfp4_tensors(matrix, *shape):
+            packing = shape[1] // stored_shape[1]
+            index = (
+                slice(rows.start, rows.stop),
+                slice(columns.start // packing, columns.stop // packing),
+            )
+            names = [f"{expert}.{suffix}" for expert in experts]
+            parts.append(self._source.read_stack(names, stored_shape, self.device, stored, index))
+        return to_blocks(*parts)
+
+    def _length(self, name: str, axis: int) -> int:
+        return self._table[self.config.tensor_prefix + name][0][axis]
+
+
+class _Progress:
+    """Logs how much of a rank's weights has been read, every few seconds."""
+
+    def __init__(self, total: int, shown: bool) -> None:
+        self._total, self._shown, self._done = total, shown, 0
+        self._start = self._reported = time.monotonic()
+
+    def count(self, tensor: Tensor) -> Tensor:
+        self._done = min(self._total, self._done + tensor.nbytes)
+        now = time.monotonic()
+        if self._shown and self._done and now - self._reported > _REPORT_SECONDS:
+            self._reported, rate = now, self._done / (now - self._start)
+            logger.info(
+                "rank 0 has read %.1f of %.1f GB at %.2f GB/s; about %.0f s are left",
+                self._done / 1e9, self._total / 1e9, rate / 1e9, (self._total - self._done) / rate,
+            )  # fmt: skip
+        return tensor
+
+
+def read_share(
+    read: Callable[..., Tensor], lengths: dict[str, int], axis: int, rank: int, ranks: int
+) -> Tensor:
+    """A rank's `share_of` the named tensors laid end to end, with zeros past the last."""
+    share = share_of(sum(lengths.values()), ranks)
+    start, pieces = rank * share, []
+    for name, length in lengths.items():
+        low, high = (min(max(edge, 0), length) for edge in (start, start + share))
+        pieces.append(read(name, *[slice(None)] * axis, slice(low, high)))
+        start -= length
+    return pad_to(torch.cat(pieces, axis), share, axis)
+
+
+def pad_to(x: Tensor, length: int, axis: int = 0) -> Tensor:
+    return F.pad(x, (0, 0) * (x.ndim - 1 - axis) + (0, length - x.shape[axis]))
+
+
+def _part(count: int, index: int, parts: int) -> range:
+    return range(count * index // parts, count * (index + 1) // parts)

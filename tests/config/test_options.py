@@ -1,0 +1,85 @@
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kimi_k3_vl.cli import flags
+from kimi_k3_vl.config.deployment import Deployment, Mapping
+from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.options import Options
+from kimi_k3_vl.errors import ConfigError
+from tests import oracle
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "tp16_moetp4ep4.yaml"
+
+
+def test_the_example_file_describes_the_first_target():
+    config = ModelConfig.load(oracle.HERE / "tiny")
+    options = Options.load(EXAMPLE)
+    mapping = Mapping(tp_size=16, moe_tp_size=4, moe_ep_size=4)
+    assert options.deployment(config, "sm_90") == Deployment(config, mapping, "sm_90")
+    assert (options.max_batch_size, options.stream_interval) == (8, 10)
+    assert options.kv_cache_config.free_gpu_memory_fraction == 0.25
+
+
+def test_set_beats_flags_which_beat_the_file():
+    parser = argparse.ArgumentParser()
+    flags.add_engine_arguments(parser)
+    line = "m --set max_batch_size=2 --max_batch_size 3 --free_gpu_memory_fraction 0.5 --config"
+    options = flags.read_options(parser.parse_args([*line.split(), str(EXAMPLE)]))
+    assert options.max_batch_size == 2
+    assert options.kv_cache_config.free_gpu_memory_fraction == 0.5
+    assert options.kv_cache_config.mamba_ssm_cache_dtype == "float32"
+    assert options.trust_remote_code  # an absent switch does not undo the file
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_in_other_letter_case_reads_the_same(tmp_path, encoding):
+    text = EXAMPLE.read_text().replace("float32", "Float32").replace("true", "TRUE")
+    (tmp_path / "k3.yaml").write_text(text, encoding=encoding, newline="\r\n")
+    assert Options.load(tmp_path / "k3.yaml") == Options.load(EXAMPLE)
+
+
+def test_a_bare_off_is_a_mode_and_minus_one_is_an_unset_split():
+    options = Options.load(assignments=["modeling_v2=off", "moe_expert_parallel_size=-1"])
+    assert (options.modeling_v2, options.moe_expert_parallel_size) == ("off", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tensor_paralel_size: 2", "tensor_paralel_size is unknown.*mean tensor_parallel_size"),
+        ("max_tokens: 5", "did you mean kv_cache_config.max_tokens"),
+        ("moe_config: {backend: CUTLASS}", "moe_config is unknown or not supported"),
+        ("kv_cache_config: {host_cache_size: 1}", "kv_cache_config.host_cache_size is unknown"),
+        ("kv_cache_config: 0.5", "kv_cache_config is 0.5: it must hold keys"),
+        ("max_batch_size: 0", "max_batch_size is 0"),
+        ("max_batch_size: yes", "max_batch_size is True: it must be a number"),
+        ("max_batch_size: 1\nmax_batch_size: 2", "max_batch_size is set twice"),
+        ("modeling_v2: requier", "modeling_v2 is 'requier'.*'off', 'auto' or 'require'"),
+        ("dtype: float16", "dtype is 'float16'"),
+        ("- 1", "must hold `key: value` lines"),
+        ("a: [", "not valid YAML"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_key_at_fault(tmp_path, text, message):
+    (tmp_path / "k3.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        Options.load(tmp_path / "k3.yaml")
+
+
+@pytest.mark.parametrize(
+    ("assignments", "message"),
+    [(["dtype"], "PATH=VALUE"), (["dtype=auto", "dtype.x=1"], "dtype is 'auto', not a section")],
+)
+def test_a_malformed_assignment_is_refused(assignments, message):
+    with pytest.raises(ConfigError, match=message):
+        Options.load(assignments=assignments)
+
+
+def test_options_and_command_lines_are_read_without_torch():
+    modules = "kimi_k3_vl.cli.main, kimi_k3_vl.cli.serve, kimi_k3_vl.cli.generate"
+    code = f"import sys, {modules}; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

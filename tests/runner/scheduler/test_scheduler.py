@@ -1,0 +1,172 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from kimi_k3_vl.runner.scheduler.output import RESERVED, Drafting, Limits
+from kimi_k3_vl.runner.scheduler.scheduler import Scheduler
+from tests.runner.support import assert_all_free, make_request
+
+
+def scheduler_with(lengths, slots=4, pages=16, budget=64, chunked=True):
+    scheduler = Scheduler(Limits(slots, pages, pages * 64, budget), chunked)
+    requests = [make_request(range(length)) for length in lengths]
+    for request in requests:
+        scheduler.add(request)
+    return scheduler, requests
+
+
+def step(scheduler):
+    """The lengths of the contexts, and the number of generation rows."""
+    plan, seats = scheduler.schedule()
+    for seat in seats:
+        seat.request.tokens += [] if seat.prefilling else [0]
+    return [len(row.tokens) for row in plan.contexts], len(plan.generations)
+
+
+def test_a_long_prompt_is_chunked_into_what_generation_leaves_of_the_budget():
+    scheduler, _ = scheduler_with([3, 20], budget=10)
+    assert [step(scheduler) for _ in range(4)] == [([3, 7], 0), ([9], 1), ([4], 1), ([], 2)]
+
+
+def test_without_chunking_a_prompt_waits_until_it_fits_whole():
+    scheduler, _ = scheduler_with([3, 9], budget=10, chunked=False)
+    assert [step(scheduler) for _ in range(2)] == [([3], 0), ([9], 1)]
+
+
+def test_a_prompt_of_one_token_is_a_context_and_not_a_generation():
+    scheduler, _ = scheduler_with([1])
+    assert [step(scheduler) for _ in range(2)] == [([1], 0), ([], 1)]
+
+
+def test_a_request_waits_for_a_slot_and_takes_the_first_that_is_freed():
+    scheduler, requests = scheduler_with([2, 3, 4], slots=2)
+    assert [step(scheduler) for _ in range(2)] == [([2, 3], 0), ([], 2)]
+    scheduler.remove(requests[0])
+    assert step(scheduler) == ([4], 1)
+
+
+def test_the_newest_request_gives_up_its_pages_and_is_prefilled_again():
+    scheduler, requests = scheduler_with([63, 10], pages=2, budget=128)
+    assert [step(scheduler) for _ in range(3)] == [([63, 10], 0), ([], 2), ([], 1)]
+    scheduler.remove(requests[0])
+    assert step(scheduler) == ([12], 0)
+
+
+def test_a_prompt_that_ends_a_page_waits_until_there_is_a_page_for_its_reply():
+    scheduler, _ = scheduler_with([10, 64], pages=2, budget=128)
+    assert [step(scheduler) for _ in range(2)] == [([10], 0), ([], 1)]
+
+
+class Machine:
+    """A model whose state is the tokens that it has read, and whose next token is their hash.
+
+    A cycle keeps a random number of rows, and writes rubbish where the rest would go.
+    """
+
+    def __init__(self, limits, rng):
+        self.states, self.cache, self.carried = {}, {}, []
+        self.limits, self.rng = limits, rng
+
+    def run(self, plan):
+        """Each row's new tokens."""
+        for source, target in plan.restores:
+            self.states[target] = self.states[source]
+        assert len(plan.sources) in (0, len(plan.generations))
+        rows = list(plan.rows)
+        for index, source in enumerate(plan.sources, len(plan.contexts)):
+            row, (token, dropped) = rows[index], self.carried[source]
+            rows[index] = replace(row, tokens=[token], cached=row.cached - dropped)
+        results = [self.advance(row, plan.width) for row in rows]
+        for row in rows:
+            state = self.states[row.slot]
+            assert state == tuple(self.cache[row.pages[p // 64], p % 64] for p in range(len(state)))
+        for source, target in plan.saves:
+            self.states[target] = self.states[source]
+        self.carried = [(tokens[-1], plan.width - len(tokens)) for tokens in results]
+        return results
+
+    def advance(self, row, width):
+        assert RESERVED not in (row.slot, *row.pages)
+        state = self.states[row.slot] if row.cached else ()
+        assert len(state) == row.cached
+        state += tuple(row.tokens if width == 1 else row.tokens[:1])
+        tokens, rubbish = [next_token(state)], ()
+        for _ in range(self.rng.randrange(width)):
+            if len(state) % 64 or not self.limits.snapshots:
+                state += (tokens[-1],)
+                tokens.append(next_token(state))
+        if width > 1:
+            rubbish = (None,) * (self.limits.drafting.reach - len(tokens))
+        for position, token in enumerate(state[row.cached :] + rubbish, row.cached):
+            assert position < self.limits.max_seq_len
+            self.cache[row.pages[position // 64], position % 64] = token
+        self.states[row.slot] = state
+        return tokens
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 1000
+
+
+def assert_accounted_for(scheduler, limits):
+    seats = scheduler.running.values()
+    slots = [seat.slot for seat in seats]
+    slots += [step.snapshot for seat in seats for step in seat.pending if step.snapshot]
+    slots += [*scheduler.slots.free, *scheduler.snapshots.free]
+    assert sorted(slots) == list(range(1, 1 + limits.slots + limits.snapshots))
+    pages = [*{page for seat in seats for page in seat.pages}, *scheduler.pages.free]
+    assert sorted(pages) == list(range(1, 1 + limits.pages))
+
+
+@pytest.mark.parametrize("drafting", [None, Drafting(rows=8, reach=11, requests=3, threshold=4)])
+@pytest.mark.parametrize("seed", range(24))
+def test_under_random_load_every_row_finds_its_own_history_and_everything_is_freed(seed, drafting):
+    rng = random.Random(seed)
+    chunked, overlap, snapshots = seed % 2 == 0, seed % 8 < 6, (0, 2, 8)[seed % 3]
+    budget = rng.choice([24 if drafting else 7, 70, 300]) if chunked else 200
+    limits = Limits(4, 5, 256, budget, snapshots, drafting)
+    scheduler, machine = Scheduler(limits, chunked), Machine(limits, rng)
+    requests, flight = [], []
+
+    def arrive():
+        earlier = rng.choice(requests[-4:]).tokens if requests else []
+        tokens = earlier[: rng.choice([0, 64, 150, 190])] + [rng.randrange(1000)] * rng.randint(
+            0, 70
+        )
+        tokens = tokens[:200] or [1]
+        max_len = min(len(tokens) + rng.randint(1, 100), limits.max_seq_len)
+        requests.append(make_request(tokens, max_len))
+        scheduler.add(requests[-1])
+
+    def land():
+        for row, seat, tokens, is_sampled in flight:
+            if scheduler.holds(seat):
+                known = seat.request.tokens
+                for token in tokens[: seat.request.max_len - len(known)] if is_sampled else ():
+                    assert token == next_token(known)
+                    known.append(token)
+                scheduler.commit(seat, len(known) - 1 if is_sampled else row.end)
+                if len(seat.request.tokens) == seat.request.max_len:
+                    scheduler.remove(seat.request)
+        flight.clear()
+
+    while len(requests) < 30 or not scheduler.idle:
+        if len(requests) < 30 and (scheduler.idle or rng.random() < 0.05):
+            arrive()
+        plan, seats = scheduler.schedule()
+        assert seats or flight
+        assert sum(len(row.tokens) for row in plan.rows) <= limits.max_num_tokens
+        assert all(len(row.tokens) == plan.width and row.cached for row in plan.generations)
+        tokens = machine.run(plan) if seats else []
+        land()
+        flight += zip(plan.rows, seats, tokens, [not s.prefilling for s in seats], strict=True)
+        if not overlap:
+            land()
+        if rng.random() < 0.01 and not scheduler.idle:
+            scheduler.remove(rng.choice([*scheduler.running, *scheduler.waiting]))
+        assert_accounted_for(scheduler, limits)
+    assert_all_free(scheduler, limits)
+    assert scheduler.preemptions
+    assert bool(scheduler.acceptance.accepted) == bool(drafting)
+    assert any(request.cached_tokens for request in requests) == bool(snapshots)
