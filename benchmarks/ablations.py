@@ -97,7 +97,7 @@ def sharded_f_a(model: Any) -> Patches:
             module(model, "decode_gemv"), x, weight, out[:, : rows - size], exchange.outbox
         )
         inbox = exchange.gathered(len(x))
-        launch.run_cuda("gather", x.device, inbox.parts, inbox.patience_ms, out[:, f_a:][:, :size])
+        launch.run_cuda("gather", x.device, inbox.parts, inbox.timeout_ms, out[:, f_a:][:, :size])
         return out
 
     yield patch.object(module(model, "decode_attention"), "project_kda", project_kda)

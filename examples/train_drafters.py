@@ -79,7 +79,7 @@ class Student:
         own = (blocks[:, None] == blocks).expand(len(y), -1, -1)
         allowed = torch.cat([order < anchors[:, blocks, None], own], 2)
         distance = queries[..., None] - keys[:, None]
-        for index, (behind, ahead) in enumerate(map(furthest, config.sights)):
+        for index, (behind, ahead) in enumerate(map(furthest, config.windows)):
             layer, attention = f"layers.{index}", f"layers.{index}.self_attn"
             x = self.norm(y, f"{layer}.input_layernorm")
             both, group = torch.cat([context, x], 1), config.heads // config.kv_heads

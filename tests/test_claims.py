@@ -11,10 +11,10 @@ import pytest
 from kimi_k3_vl import LLM, SamplingParams, routing
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.layers.taps import Taps
+from kimi_k3_vl.layers.aux_hidden import AuxLayers
 from kimi_k3_vl.ops.core.op import Cell, Op, all_ops, interposed
 from kimi_k3_vl.runner.executor.inputs import Inputs
-from kimi_k3_vl.runner.scheduler.output import Plan, Row
+from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from kimi_k3_vl.tooling import drift, new_target, testdb
 from kimi_k3_vl.tooling.checkout import Checkout
 from tests.gates.gate import layout_options
@@ -216,9 +216,13 @@ def test_a_target_declares_the_ops_that_it_calls(target, tmp_path):
         llm.generate([[1]], params)  # a small step, then a decode step
         llm.generate([[1]] * 9, params)  # a generic step, then a wide one
         worker = llm.engine.worker
-        batch = Inputs(worker.limits, 1, CPU).load(Plan([], [Row([1, 2], 0, 0, [0])]))
+        batch = Inputs(worker.capacity, 1, CPU).load(
+            SchedulerOutput([], [ScheduledRequest([1, 2], 0, 0, [0])])
+        )
         worker.ranks.run(
-            lambda c: worker.models[c.rank].score(batch, worker.caches[c.rank], Taps((), True))
+            lambda c: worker.models[c.rank].verify(
+                batch, worker.caches[c.rank], AuxLayers((), True)
+            )
         )
     assert called == declared | {"kda_prefill"}  # which the generic attention calls
 

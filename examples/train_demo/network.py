@@ -114,7 +114,7 @@ class Network:
         return (scores.softmax(0) * stack).sum(0)
 
     def situ(self, gate: Tensor, up: Tensor) -> Tensor:
-        a, b = self.config.situ_limits
+        a, b = self.config.situ_clamps
         return (gate / a).tanh() * gate.sigmoid() * ((up / b).tanh() * (a * b))
 
     def glu(self, x: Tensor, name: str) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from kimi_k3_vl.batch import Batch, KdaCache, MlaCache
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.distributed.backends.loopback import Loopback
-from kimi_k3_vl.layers.taps import Taps
+from kimi_k3_vl.layers.aux_hidden import AuxLayers
 from kimi_k3_vl.ops.core import build
 from kimi_k3_vl.ops.core.launch import recording
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
@@ -44,7 +44,9 @@ def kernels_of(model_class: Any, deployment: Deployment, peer_memory: bool) -> s
                 model.forward_generic(batch, caches)
                 if deployment.speculation:
                     batch = Batch(column, (tokens,), (), one, one[:, None], one)
-                    model.commit(model.score(batch, caches, Taps((), True)), batch, caches, one)
+                    model.commit(
+                        model.verify(batch, caches, AuxLayers((), True)), batch, caches, one
+                    )
             prompt = column.new_empty(_PROMPT)
             model.forward(Batch(prompt, (_PROMPT,), (0,), one, column[None], one), caches)
         found.update(launched)

@@ -93,7 +93,7 @@ def resolve(deployment: Deployment, mode: str) -> type:
 def drafter_class(model_class: Any) -> type:
     """The drafter that goes with what `resolve` returned."""
     if model_class.name in TARGETS:
-        return _module(model_class.name, "spec_worker").SpecWorker
+        return _module(model_class.name, "decode_drafter").DecodeDrafter
     return importlib.import_module("kimi_k3_vl.layers.drafter").Drafter
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kimi_k3_vl.chat.conversation import Conversation
-from kimi_k3_vl.chat.images.inputs import Album
+from kimi_k3_vl.chat.images.inputs import MultimodalInputs
 from kimi_k3_vl.chat.images.preprocess import Preprocessor
 from kimi_k3_vl.chat.images.sources import ImageSources
 from kimi_k3_vl.chat.prompt import encode
@@ -28,9 +28,11 @@ from tests.oracle import HERE
 
 
 def render(request, tokenizer=None, max_tokens=10_000):
-    album = Album(Preprocessor(14, 65536, 512), ImageSources())
+    multimodal = MultimodalInputs(Preprocessor(14, 65536, 512), ImageSources())
     conversation = Conversation.parse(request)
-    return encode(conversation, tokenizer or small_tokenizer(), album.add, max_tokens), album
+    return encode(
+        conversation, tokenizer or small_tokenizer(), multimodal.add, max_tokens
+    ), multimodal
 
 
 def text_of(*messages, **fields):
@@ -45,10 +47,10 @@ def calling(arguments, id="a", name="f"):
 @needs_real_tokenizer
 @each_case("render")
 def test_a_conversation_gets_the_oracles_ids(case):
-    ids, album = render(case["request"], real_tokenizer())
+    ids, multimodal = render(case["request"], real_tokenizer())
     assert ids == case["token_ids"]
-    assert [picture.num_tokens for picture in album.decode()] == case.get("image_tokens", [])
-    assert case["prompt_tokens"] in (None, len(ids) - len(album) + album.num_tokens - 3)
+    assert [picture.num_tokens for picture in multimodal.decode()] == case.get("image_tokens", [])
+    assert case["prompt_tokens"] in (None, len(ids) - len(multimodal) + multimodal.num_tokens - 3)
 
 
 @each_case("render")

@@ -10,7 +10,7 @@ import torch
 from kimi_k3_vl.distributed.backends.in_process import InProcessRanks
 from kimi_k3_vl.distributed.exchange import OneShot, TwoShot
 from kimi_k3_vl.ops.comm.gather import gather
-from kimi_k3_vl.ops.comm.lamport import EMPTY, Inbox, Outbox
+from kimi_k3_vl.ops.comm.lamport import SENTINEL, Inbox, Outbox
 from kimi_k3_vl.ops.comm.push import push
 
 RANKS, WIDTH = 16, 200  # The width leaves the last shares of a scatter empty.
@@ -63,7 +63,7 @@ def test_a_sum_is_in_rank_order_and_the_same_bytes_on_every_rank(kind, peer_memo
 def test_nan_and_the_empty_markers_own_bits_pass_as_data(dtype, device):
     nans, negative_zeros, infinity = (
         [-1, 0x7FC00000, 0x7FFF7FFF],
-        [EMPTY, 0x8000, EMPTY + 0x8000],
+        [SENTINEL, 0x8000, SENTINEL + 0x8000],
         0x7F800000,
     )
     words = torch.tensor([[*nans, *negative_zeros, infinity, 1]], dtype=torch.int32, device=device)
@@ -109,8 +109,8 @@ def test_a_peer_that_never_arrives_ends_in_an_error():
     script = """if True:
         import torch
         from kimi_k3_vl.ops.gather import gather
-        from kimi_k3_vl.ops.mailbox import Inbox, arm
-        parts = arm(torch.empty(1, 16, 4, device="cuda"))
+        from kimi_k3_vl.ops.mailbox import Inbox, fill_sentinel
+        parts = fill_sentinel(torch.empty(1, 16, 4, device="cuda"))
         parts[:, :15] = 1
         gather(Inbox(parts, polled=True)).cpu()
     """

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.layers.attn_res import ResidualStream, Site, fusion
+from kimi_k3_vl.layers.attn_res import AttnResNorm, ResidualStream, fusion
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from kimi_k3_vl.ops.core import launch
 from tests import oracle
@@ -61,21 +61,21 @@ def test_a_bad_variable_is_named(with_variables, name, value):
 @pytest.mark.parametrize("rows", ROWS)
 def test_every_form_keeps_the_same_prefix_and_follows_the_formula(with_variables, rows, device):
     hidden, generator = 7168, torch.Generator().manual_seed(rows)
-    config = types.SimpleNamespace(num_snapshots=3, hidden_size=hidden, eps=1e-5)
+    config = types.SimpleNamespace(num_attn_res_blocks=3, hidden_size=hidden, eps=1e-5)
     embedded, *outputs = torch.randn(6, rows, hidden, generator=generator).bfloat16().to(device)
     query, norm = torch.randn(2, hidden, generator=generator).to(device)
-    sites = [Site(query / 85, norm.bfloat16(), opens_block=i % 2 == 1) for i in range(5)]
+    blends = [AttnResNorm(query / 85, norm.bfloat16(), opens_block=i % 2 == 1) for i in range(5)]
     for form in (with_variables({}).form(rows), "unfused", "per_token", "persistent"):
         stream, frozen, prefix = ResidualStream(config, rows, embedded), [embedded], 0
         stream.embedded.copy_(embedded)
-        for output, site in zip(outputs, sites, strict=True):
-            got, prefix = stream.add(Inbox.of(output), site, form), prefix + output
+        for output, blend in zip(outputs, blends, strict=True):
+            got, prefix = stream.add(Inbox.of(output), blend, form), prefix + output
             assert torch.equal(stream._bank[len(frozen)], prefix)
             sources = torch.stack([*frozen, prefix]).double()
-            scores = torch.rms_norm(sources, [hidden], eps=1e-5) @ site.query.double()
+            scores = torch.rms_norm(sources, [hidden], eps=1e-5) @ blend.query.double()
             blend = (scores.softmax(0)[..., None] * sources).sum(0)
             oracle.assert_rows_within(
-                got, torch.rms_norm(blend, [hidden], site.norm.double(), 1e-5), 0.005
+                got, torch.rms_norm(blend, [hidden], blend.norm.double(), 1e-5), 0.005
             )
-            if site.opens_block:
+            if blend.opens_block:
                 frozen, prefix = [*frozen, prefix], 0

@@ -11,7 +11,7 @@ from kimi_k3_vl.layers.drafter import Drafter, cache_shape
 from kimi_k3_vl.ops.comm.lamport import share_of
 from kimi_k3_vl.ops.spec.accept import accept
 from kimi_k3_vl.ops.spec.draft_paging import DraftCache, DraftRows
-from kimi_k3_vl.targets.tp16_moetp4ep4.spec_worker import SpecWorker
+from kimi_k3_vl.targets.tp16_moetp4ep4.decode_drafter import DecodeDrafter
 from kimi_k3_vl.weights.drafter import open_drafter
 from kimi_k3_vl.weights.safetensors import CheckpointError
 from kimi_k3_vl.weights.shard import pad_to
@@ -56,7 +56,7 @@ def run_rank(drafter_class, case, comm, device, dtype):
     for cycle in (f"cycle{index}" for index in range(3)):
         got, features = {"logits": [], "base_logits": []}, want[f"{cycle}.aux"].to(dtype)
         batch = Batch(None, (len(features),), () if length else (0,), None, table, None)
-        drafter.remember(features, batch, cache, ints(length))
+        drafter.write_context_kv(features, batch, cache, ints(length))
         length += int(want[f"{cycle}.keep"])
         assert length == want[f"{cycle}.anchor_position"]
         anchor = ints(int(want[f"{cycle}.anchor"]))
@@ -122,18 +122,18 @@ def check(drafter_class, case, size, device, dtype, peer_memory=True):
 
 
 @each_case
-@pytest.mark.parametrize(("drafter_class", "size"), [(Drafter, 1), (SpecWorker, 16)])
+@pytest.mark.parametrize(("drafter_class", "size"), [(Drafter, 1), (DecodeDrafter, 16)])
 def test_the_drafter_matches_the_oracle_in_fp32(drafter_class, size, case):
     check(drafter_class, case, size, torch.device("cpu"), torch.float32)
 
 
 def test_the_drafter_matches_the_oracle_in_bf16_without_peer_memory():
-    check(SpecWorker, "dspark", 2, torch.device("cpu"), torch.bfloat16, peer_memory=False)
+    check(DecodeDrafter, "dspark", 2, torch.device("cpu"), torch.bfloat16, peer_memory=False)
 
 
 @pytest.mark.gpu
 @each_case
-@pytest.mark.parametrize(("drafter_class", "size"), [(Drafter, 1), (SpecWorker, 16)])
+@pytest.mark.parametrize(("drafter_class", "size"), [(Drafter, 1), (DecodeDrafter, 16)])
 def test_the_drafter_matches_the_oracle_on_one_gpu(drafter_class, size, case):
     check(drafter_class, case, size, torch.device("cuda", 0), torch.bfloat16)
 

@@ -9,7 +9,7 @@ from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.config.deployment import Mapping
 from kimi_k3_vl.distributed.backends.loopback import Loopback
 from kimi_k3_vl.ops.kda.kda_prefill import Span, kda_prefill
-from kimi_k3_vl.runner.scheduler.output import Plan, Row
+from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from tests import oracle
 from tests.targets.support import Cluster, assert_matches_oracle
 
@@ -23,7 +23,9 @@ def whole():
 
 
 def test_each_sublayer_turns_the_oracles_input_into_its_output(whole):
-    batch = whole.inputs.load(Plan([Row(WANT["short.input_ids"].tolist(), 0, 1, [1])], []))
+    batch = whole.inputs.load(
+        SchedulerOutput([ScheduledRequest(WANT["short.input_ids"].tolist(), 0, 1, [1])], [])
+    )
     for i, (layer, cache) in enumerate(zip(whole.models[0].layers, whole.caches[0], strict=True)):
         attention = layer.attention(WANT["short.attn_in"][i], batch, cache)
         oracle.assert_rows_within(attention, WANT["short.attn_out"][i], oracle.FP32_LIMIT)

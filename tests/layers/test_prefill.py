@@ -11,11 +11,11 @@ from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.config.deployment import Mapping
 from kimi_k3_vl.distributed import sequence_parallel
 from kimi_k3_vl.layers import mla, moe
-from kimi_k3_vl.layers.taps import Taps
-from kimi_k3_vl.ops.core.op import Draw
+from kimi_k3_vl.layers.aux_hidden import AuxLayers
+from kimi_k3_vl.ops.core.op import RandomInputs
 from kimi_k3_vl.ops.kda.kda_decode import kda_decode
 from kimi_k3_vl.ops.kda.kda_prefill import Span, kda_prefill
-from kimi_k3_vl.runner.scheduler.output import Plan, Row
+from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster
 
@@ -27,7 +27,7 @@ on_each_device = pytest.mark.parametrize(
 def prompt_plan(case, start=0, stop=None, request=0):
     ids = oracle.expected(case)["long.input_ids"].tolist()
     pages = [1 + 3 * request + page for page in range(3)]
-    return Plan([Row(ids[start:stop], start, 1 + request, pages)], [])
+    return SchedulerOutput([ScheduledRequest(ids[start:stop], start, 1 + request, pages)], [])
 
 
 def assert_chunkings_match(cluster, case, *limits):
@@ -60,13 +60,13 @@ def test_every_chunking_keeps_the_oracles_limits_in_bf16(target, monkeypatch):
     assert_chunkings_match(cluster, "heads128", 0.03, 0.02)
 
 
-def scores_of_a_mixed_step(cluster):
+def outputs_of_a_mixed_step(cluster):
     contexts = [prompt_plan("tiny", 0, 9 + 92 * i, i).contexts[0] for i in range(2)]
     cluster.step(prompt_plan("tiny", 0, 5, 2))
-    batch = cluster.inputs.load(Plan(contexts, prompt_plan("tiny", 5, 6, 2).contexts))
-    taps = Taps((0, 2), mixture=True)
+    batch = cluster.inputs.load(SchedulerOutput(contexts, prompt_plan("tiny", 5, 6, 2).contexts))
+    taps = AuxLayers((0, 2), mixture=True)
     each = cluster.ranks.run(
-        lambda comm: cluster.models[comm.rank].score(batch, cluster.caches[comm.rank], taps)
+        lambda comm: cluster.models[comm.rank].verify(batch, cluster.caches[comm.rank], taps)
     )
     return [tensor for scores in each for tensor in (scores.logits, scores.features)]
 
@@ -76,7 +76,7 @@ def test_writing_into_consumed_storage_changes_no_bit():
         return lambda x, *rest, out: out.copy_(sublayer(x.clone(), *rest))
 
     cluster = Cluster.of_oracle("tiny", Mapping(4), mode="off")
-    reusing = scores_of_a_mixed_step(cluster)
+    reusing = outputs_of_a_mixed_step(cluster)
     for model in cluster.models.values():
         model.layers = [
             dataclasses.replace(
@@ -86,20 +86,20 @@ def test_writing_into_consumed_storage_changes_no_bit():
             )
             for layer in model.layers
         ]
-    assert all(map(torch.equal, scores_of_a_mixed_step(cluster), reusing))
+    assert all(map(torch.equal, outputs_of_a_mixed_step(cluster), reusing))
 
 
 def test_sharing_the_rows_between_ranks_changes_only_roundings(monkeypatch):
     cluster = Cluster.of_oracle("tiny", Mapping(4), mode="off")
-    shared = scores_of_a_mixed_step(cluster)
+    shared = outputs_of_a_mixed_step(cluster)
     monkeypatch.setattr(sequence_parallel, "MAX_WHOLE_TOKENS", 1000)
-    for got, want in zip(shared, scores_of_a_mixed_step(cluster), strict=True):
+    for got, want in zip(shared, outputs_of_a_mixed_step(cluster), strict=True):
         oracle.assert_rows_within(got, want, oracle.FP32_LIMIT)
 
 
 def kda_example(device, lengths, bias):
     given = kda_prefill.example(
-        Draw(device, torch.Generator(device).manual_seed(0)), lengths, 1, bias
+        RandomInputs(device, torch.Generator(device).manual_seed(0)), lengths, 1, bias
     )
     cache = given["cache"]
     return given, KdaCache(cache.conv.clone(), cache.state.clone())

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kimi_k3_vl.ops.comm.lamport import EMPTY
+from kimi_k3_vl.ops.comm.lamport import SENTINEL
 from kimi_k3_vl.ops.core.op import all_ops
 from kimi_k3_vl.ops.core.self_check import check_cell
 
@@ -19,6 +19,6 @@ def test_the_kernel_matches_the_reference(op, cell):
     if (
         (inbox := arguments.get("inbox"))
         and inbox.polled
-        and op.name not in ("route", "mla_append")
+        and op.name not in ("select_experts", "mla_append")
     ):
-        assert (inbox.parts.view(torch.int32) == EMPTY).all()  # Those two leave padding unread.
+        assert (inbox.parts.view(torch.int32) == SENTINEL).all()  # Those two leave padding unread.

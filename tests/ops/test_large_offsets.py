@@ -12,7 +12,7 @@ from kimi_k3_vl.config.deployment import Deployment, Mapping
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.distributed.backends.loopback import Loopback
 from kimi_k3_vl.layers.mla import Mla
-from kimi_k3_vl.ops.core.op import Draw
+from kimi_k3_vl.ops.core.op import RandomInputs
 from kimi_k3_vl.ops.kda.kda_decode import kda_decode
 from kimi_k3_vl.ops.kda.kda_prefill import kda_prefill
 from kimi_k3_vl.ops.kda.kda_verify import kda_verify
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def draw():
-    return Draw(GPU, torch.Generator(GPU).manual_seed(0))
+    return RandomInputs(GPU, torch.Generator(GPU).manual_seed(0))
 
 
 def at_the_end_of_a_large_pool(pool):

@@ -89,10 +89,14 @@ def write_script(script, tokens, wrong=()):
     script[: len(tokens)] = script.new_tensor(spoilt)
 
 
-def assert_all_free(scheduler, limits):
+def assert_all_free(scheduler, capacity):
     pools = scheduler.slots, scheduler.snapshots, scheduler.pages
     assert scheduler.idle
-    assert [len(pool.free) for pool in pools] == [limits.slots, limits.snapshots, limits.pages]
+    assert [len(pool.free) for pool in pools] == [
+        capacity.slots,
+        capacity.snapshots,
+        capacity.pages,
+    ]
 
 
 def record_plans(engine):
@@ -121,8 +125,8 @@ def request_memory(worker):
             if isinstance(cache, KdaCache):
                 yield from (cache.state[RESERVED + 1 :], cache.conv[RESERVED + 1 :])
             elif cache.page_offset == 0:
-                yield cache.pages.unflatten(0, (1 + worker.limits.pages, -1))[RESERVED + 1 :]
-        if worker.cycles:
+                yield cache.pages.unflatten(0, (1 + worker.capacity.pages, -1))[RESERVED + 1 :]
+        if worker.spec_decoder:
             yield caches.draft.pages[RESERVED + 1 :]
 
 

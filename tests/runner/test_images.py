@@ -18,10 +18,10 @@ def image_prompt(case):
 
 def forced_logits(engine, case, count, preempt_after=None):
     """The logits before each of the oracle's tokens, which the request is made to choose."""
-    rows, album, prompt = [], engine.images.album(), image_prompt(case)
+    rows, multimodal, prompt = [], engine.images.multimodal(), image_prompt(case)
     for file in prompt["multi_modal_data"]["image"]:
-        album.add(Field(file))
-    (request,) = engine.prepare(prompt["prompt_token_ids"], support.greedy(count), album)
+        multimodal.add(Field(file))
+    (request,) = engine.prepare(prompt["prompt_token_ids"], support.greedy(count), multimodal)
     request.constraint = support.Script(oracle.expected(case)["image.greedy_ids"].tolist())
     engine.add(request)
     while not engine.scheduler.idle:

@@ -183,5 +183,5 @@ def test_a_request_whose_state_turns_nan_fails_alone(llm):
     first, error = (result for request, result in results if request is requests[0])
     assert first.id == GREEDY[0] and "not finite" in str(error)
     assert requests[1].tokens == SHORT + GREEDY[:3]
-    support.assert_all_free(engine.scheduler, engine.limits)
+    support.assert_all_free(engine.scheduler, engine.capacity)
     assert_continues_as_the_oracle(llm.generate(SHORT, greedy(2)).outputs[0], "tiny", "short")

@@ -1,4 +1,4 @@
-"""A chat server whose random model can be steered towards a script."""
+"""A chat server whose random model can be guided towards a script."""
 
 import json
 from contextlib import contextmanager

@@ -108,7 +108,7 @@ def soak(model, requests, cases, concurrency=64, rounds=1, **options):
                 sorts[how if status == 200 else "bad"] += 1
             # The engine takes its jobs in order, so this follows the last client's leaving.
             client.post(TEXT, json={"prompt": [1], "max_tokens": 1}).raise_for_status()
-            assert_all_free(llm.engine.scheduler, llm.engine.limits)
+            assert_all_free(llm.engine.scheduler, llm.engine.capacity)
             assert live_requests() <= before + CROWDED["max_batch_size"]  # the last step's
             reports.append(metrics(client))
     return reports, sorts

@@ -66,7 +66,7 @@ def test_a_client_that_reads_nothing_holds_up_nobody(start):
         assert reader.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
         reply = complete(client, prompt=[2], max_tokens=16, ignore_eos=True)
         assert reply["usage"]["completion_tokens"] == 16
-        assert_all_free(engine.scheduler, engine.limits)
+        assert_all_free(engine.scheduler, engine.capacity)
 
 
 def test_a_failed_step_ends_the_open_requests_and_fails_the_health_check(start):

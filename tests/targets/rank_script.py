@@ -10,7 +10,7 @@ import torch.distributed as dist
 from kimi_k3_vl import routing
 from kimi_k3_vl.distributed import peer_memory
 from kimi_k3_vl.distributed.backends import mpi
-from kimi_k3_vl.runner.scheduler.output import Plan, Row
+from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
 
@@ -25,11 +25,11 @@ def through_gloo(world):
 
 
 def through_ipc(world):
-    comm = mpi._HostCommunicator(world)
+    comm = mpi._MpiCommunicator(world)
     comm.peer_memory = peer_memory.available(GPU, world.allgather)
     assert comm.peer_memory
     if world.rank == LATE_RANK:
-        comm.hand_over = lambda: (torch.cuda.synchronize(), time.sleep(0.02))
+        comm.yield_rank = lambda: (torch.cuda.synchronize(), time.sleep(0.02))
     return comm, "heads128", GPU
 
 
@@ -51,7 +51,11 @@ def main(way):
         cluster.step = step_and_compare_ranks
         assert_matches_oracle(cluster, case)
         want = oracle.expected(case)  # A long prompt's rows are shared between the ranks.
-        logits = cluster.step(Plan([Row(want["long.input_ids"].tolist(), 0, 1, [1, 2, 3])], []))
+        logits = cluster.step(
+            SchedulerOutput(
+                [ScheduledRequest(want["long.input_ids"].tolist(), 0, 1, [1, 2, 3])], []
+            )
+        )
         limit = oracle.FP32_LIMIT if device == CPU else 0.03
         oracle.assert_rows_within(logits[0], want["long.logits"][-1], limit)
         print("matches", flush=True)

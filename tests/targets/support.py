@@ -9,7 +9,7 @@ from kimi_k3_vl.distributed.backends.in_process import InProcessRanks
 from kimi_k3_vl.ops.core.launch import arch_of
 from kimi_k3_vl.runner.executor.inputs import Inputs
 from kimi_k3_vl.runner.memory.caches import CacheLayout
-from kimi_k3_vl.runner.scheduler.output import Limits, Plan, Row
+from kimi_k3_vl.runner.scheduler.output import Capacity, ScheduledRequest, SchedulerOutput
 from kimi_k3_vl.weights.checkpoint import Checkpoint
 from tests import oracle
 
@@ -21,13 +21,13 @@ class Cluster:
         self, deployment, weights, device=CPU, requests=9, mode="require", peers=True, ranks=None
     ):
         model_class, layout = routing.resolve(deployment, mode), CacheLayout(deployment)
-        limits = Limits(requests, 3 * requests, 192, 1024)
+        capacity = Capacity(requests, 3 * requests, 192, 1024)
         self.ranks = ranks or InProcessRanks(deployment.mapping.tp_size, device, peers)
         self.models = dict(
             self.ranks.run(lambda comm: (comm.rank, model_class(deployment, weights, comm, device)))
         )
-        self.caches = {rank: layout.allocate(limits, device) for rank in self.models}
-        self.inputs = Inputs(limits, layout.page_stride, device)
+        self.caches = {rank: layout.allocate(capacity, device) for rank in self.models}
+        self.inputs = Inputs(capacity, layout.page_stride, device)
 
     @classmethod
     def of_oracle(cls, case, mapping, device=CPU, dtype=None, **options):
@@ -55,14 +55,14 @@ def every_kind_of_step(case):
 
     def row(request, count=1):
         start, cached[request] = cached[request], cached[request] + count
-        return Row(ids[start : start + count], start, 1 + request, [1 + request])
+        return ScheduledRequest(ids[start : start + count], start, 1 + request, [1 + request])
 
     steps = [
-        ("generic", Plan([row(request, 1 + request % 5) for request in range(9)], [])),
-        ("wide", Plan([], [row(request) for request in range(9)])),
-        ("decode", Plan([], [row(request) for request in range(8)])),
-        ("small", Plan([row(0, 4)], [row(1), row(2)])),
-        ("decode", Plan([], [row(0)])),
+        ("generic", SchedulerOutput([row(request, 1 + request % 5) for request in range(9)], [])),
+        ("wide", SchedulerOutput([], [row(request) for request in range(9)])),
+        ("decode", SchedulerOutput([], [row(request) for request in range(8)])),
+        ("small", SchedulerOutput([row(0, 4)], [row(1), row(2)])),
+        ("decode", SchedulerOutput([], [row(0)])),
     ]
     for kind, plan in steps:
         yield kind, plan, want["short.logits"][[r.cached + len(r.tokens) - 1 for r in plan.rows]]
@@ -71,5 +71,5 @@ def every_kind_of_step(case):
 def assert_matches_oracle(cluster, case):
     on_gpu = cluster.ranks.device.type == "cuda"
     for _, plan, want in every_kind_of_step(case):
-        limits = (0.03, 0.02) if on_gpu else (oracle.FP32_LIMIT,)
-        oracle.assert_rows_within(cluster.step(plan), want, *limits)
+        capacity = (0.03, 0.02) if on_gpu else (oracle.FP32_LIMIT,)
+        oracle.assert_rows_within(cluster.step(plan), want, *capacity)

@@ -15,8 +15,8 @@ from kimi_k3_vl.layers import model as generic
 from kimi_k3_vl.ops.core.check import references
 from kimi_k3_vl.ops.core.launch import arch_of
 from kimi_k3_vl.ops.core.op import interposed
-from kimi_k3_vl.ops.moe.route import route
-from kimi_k3_vl.runner.scheduler.output import Plan, Row
+from kimi_k3_vl.ops.moe.select_experts import select_experts
+from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
 from tests.targets.support import Cluster
@@ -33,12 +33,16 @@ def plans():
     def row(request, count=1):
         tokens = torch.randint(CONFIG.vocab_size, (count,), generator=generator).tolist()
         cached[request] += count
-        return Row(tokens, cached[request] - count, 1 + request, [1 + 2 * request, 2 + 2 * request])
+        return ScheduledRequest(
+            tokens, cached[request] - count, 1 + request, [1 + 2 * request, 2 + 2 * request]
+        )
 
-    yield Plan([row(0, 63), *(row(request, 2) for request in range(1, REQUESTS - 1))], [])
-    yield Plan([row(REQUESTS - 1, 5)], [row(1)])
+    yield SchedulerOutput(
+        [row(0, 63), *(row(request, 2) for request in range(1, REQUESTS - 1))], []
+    )
+    yield SchedulerOutput([row(REQUESTS - 1, 5)], [row(1)])
     for requests in (1, 8, REQUESTS):
-        yield Plan([], [row(request) for request in range(requests)])
+        yield SchedulerOutput([], [row(request) for request in range(requests)])
 
 
 def run_target(name, device):
@@ -49,7 +53,7 @@ def run_target(name, device):
 
     def record(op, args, kwargs):
         result = op.launch(*args, **kwargs)
-        if op is route:
+        if op is select_experts:
             chosen.append(result.ids)
         return result
 
@@ -88,7 +92,7 @@ def test_both_targets_agree_with_the_unsharded_references(monkeypatch):
     unsharded = Deployment(CONFIG, Mapping(), "cpu", dtype="float32")
     cluster = Cluster(unsharded, SyntheticWeights(CONFIG), device, requests=REQUESTS, mode="off")
     for name, (logits, chosen) in results.items():
-        monkeypatch.setattr(route, "choose", lambda *_, left=chosen: left.pop(0).long())
+        monkeypatch.setattr(select_experts, "choose", lambda *_, left=chosen: left.pop(0).long())
         with references():
             want = torch.cat([cluster.step(plan) for plan in plans()])
         errors = oracle.row_errors(logits, want)

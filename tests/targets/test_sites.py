@@ -5,7 +5,7 @@ from kimi_k3_vl.bench.sites import record_sites
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.distributed.backends.loopback import LoopbackRank
-from kimi_k3_vl.runner.scheduler.output import Plan, Row
+from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
 from tests.targets.support import CPU, Cluster
@@ -17,8 +17,10 @@ def test_a_site_holds_one_call_a_layer_and_is_charged_only_the_entries_that_it_r
     config = ModelConfig.load(MODEL)  # two layers of each kind, with two heads a rank
     deployment = Deployment(config, routing.target_mapping(TARGET), "cpu")
     cluster = Cluster(deployment, SyntheticWeights(config), ranks=LoopbackRank(16, CPU))
-    cluster.step(Plan([Row([1] * 20, 0, 1, [1])], []))
-    sites = record_sites(TARGET, lambda: cluster.step(Plan([], [Row([2], 20, 1, [1])])))
+    cluster.step(SchedulerOutput([ScheduledRequest([1] * 20, 0, 1, [1])], []))
+    sites = record_sites(
+        TARGET, lambda: cluster.step(SchedulerOutput([], [ScheduledRequest([2], 20, 1, [1])]))
+    )
     counts = [len(sites[name]) for name in ("kda_in", "attention_out", "head", "attn_res")]
     assert counts == [2, 4, 1, 8]
     hidden, width = config.hidden_size, 2 * 128

@@ -6,15 +6,15 @@ import torch
 from kimi_k3_vl import routing
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.config.deployment import Mapping
-from kimi_k3_vl.layers.taps import Taps
+from kimi_k3_vl.layers.aux_hidden import AuxLayers
 from kimi_k3_vl.ops.core.maths import rms_norm
 from kimi_k3_vl.ops.core.op import interposed
-from kimi_k3_vl.runner.scheduler.output import Plan, Row
+from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster
 
 TARGET = routing.target_mapping("tp16_moetp4ep4")
-NO_TAPS = Taps((), mixture=True)
+NO_TAPS = AuxLayers((), mixture=True)
 each_model = pytest.mark.parametrize(
     ("case", "mapping", "device", "mode"),
     [
@@ -25,13 +25,13 @@ each_model = pytest.mark.parametrize(
 )
 
 
-def score(cluster, plan, taps=NO_TAPS, kept=None):
+def verify(cluster, plan, taps=NO_TAPS, kept=None):
     """The whole logits and rank 0's features. Commits `kept` rows of each generation."""
     batch = cluster.inputs.load(plan)
 
     def work(comm):
         model, caches = cluster.models[comm.rank], cluster.caches[comm.rank]
-        scores = model.score(batch, caches, taps)
+        scores = model.verify(batch, caches, taps)
         if kept:
             model.commit(scores, batch, caches, batch.kv_lens.new_tensor(kept))
         return scores
@@ -54,18 +54,21 @@ def test_drafts_get_the_oracles_logits_and_rejected_ones_leave_no_trace(
     want, limit = oracle.expected(case), oracle.FP32_LIMIT if device == CPU else 0.03
     ids = want["short.input_ids"].tolist()
     cluster = Cluster.of_oracle(case, mapping, device, mode=mode)
-    score(cluster, Plan([Row(ids[:2], 0, slot, [slot]) for slot in (1, 2, 3)], []))
+    verify(
+        cluster,
+        SchedulerOutput([ScheduledRequest(ids[:2], 0, slot, [slot]) for slot in (1, 2, 3)], []),
+    )
     cached, bystander, called = {1: 2, 2: 2}, states(cluster)[3], set()
     # Each step: its rows a request, and how many of them each slot keeps.
     for rows, kept in ((8, {1: 1}), (3, {2: 3, 1: 2}), (1, {1: 1}), (9, {1: 4, 2: 1}), (2, {2: 2})):
         right = [ids[cached[slot] : cached[slot] + count] for slot, count in kept.items()]
         drafts = [
-            Row(tokens + [7] * (rows - len(tokens)), cached[slot], slot, [slot])
+            ScheduledRequest(tokens + [7] * (rows - len(tokens)), cached[slot], slot, [slot])
             for slot, tokens in zip(kept, right, strict=True)
         ]
         called.clear()
         with interposed(lambda op, a, k: (called.add(op.name), op.run(*a, **k))[1]):
-            logits, _ = score(cluster, Plan([], drafts), kept=list(kept.values()))
+            logits, _ = verify(cluster, SchedulerOutput([], drafts), kept=list(kept.values()))
         paths = {"kda_verify", "kda_commit"} if rows > 1 else {"kda_decode"}
         assert {name for name in called if name.startswith("kda")} == paths
         assert ("embed_norm" in called) == (mode == "require")
@@ -73,7 +76,12 @@ def test_drafts_get_the_oracles_logits_and_rejected_ones_leave_no_trace(
             rows_kept = want["short.logits"][cached[slot] : cached[slot] + count]
             oracle.assert_rows_within(got[:count], rows_kept, limit)
             cached[slot] += count
-    score(cluster, Plan([Row(ids[: cached[s]], 0, 3 + s, [3 + s]) for s in cached], []))
+    verify(
+        cluster,
+        SchedulerOutput(
+            [ScheduledRequest(ids[: cached[s]], 0, 3 + s, [3 + s]) for s in cached], []
+        ),
+    )
     oracle.assert_rows_within(states(cluster)[1:3], states(cluster)[4:6], limit)
     assert torch.equal(states(cluster)[3], bystander)
 
@@ -83,9 +91,14 @@ def test_a_prompt_and_drafts_share_a_step(case, mapping, device, mode):
     want, limit = oracle.expected(case), oracle.FP32_LIMIT if device == CPU else 0.03
     ids = want["short.input_ids"].tolist()
     cluster = Cluster.of_oracle(case, mapping, device, mode=mode)
-    score(cluster, Plan([Row(ids[:3], 0, 1, [1])], []))
+    verify(cluster, SchedulerOutput([ScheduledRequest(ids[:3], 0, 1, [1])], []))
     for length in (2, 10):
-        logits, _ = score(cluster, Plan([Row(ids[:length], 0, 2, [2])], [Row(ids[3:7], 3, 1, [1])]))
+        logits, _ = verify(
+            cluster,
+            SchedulerOutput(
+                [ScheduledRequest(ids[:length], 0, 2, [2])], [ScheduledRequest(ids[3:7], 3, 1, [1])]
+            ),
+        )
         oracle.assert_rows_within(logits, want["short.logits"][[length - 1, 3, 4, 5, 6]], limit)
 
 
@@ -94,14 +107,16 @@ def test_taps_are_the_oracles_after_every_layer_and_change_no_logit(tokens):
     want, cluster = oracle.expected("tiny"), Cluster.of_oracle("tiny", TARGET)
     model, plan = (
         cluster.models[0],
-        Plan([Row(want["short.input_ids"][:tokens].tolist(), 0, 1, [1])], []),
+        SchedulerOutput(
+            [ScheduledRequest(want["short.input_ids"][:tokens].tolist(), 0, 1, [1])], []
+        ),
     )
-    config, plain = model.config, score(cluster, plan)[0]
+    config, plain = model.config, verify(cluster, plan)[0]
     layers = tuple(range(config.num_layers))
     assert config.attn_res_block_size < config.num_layers
     taps = {}
     for mixture in (False, True):
-        logits, features = score(cluster, plan, Taps(layers, mixture))
+        logits, features = verify(cluster, plan, AuxLayers(layers, mixture))
         assert torch.equal(logits, plain)
         taps[mixture] = features.unflatten(1, (len(layers), -1))
     outputs = (want["short.attn_out"] + want["short.ffn_out"])[:, :tokens]

@@ -148,15 +148,15 @@ def test_blocks_cover_at_most_a_fifth_of_a_copy(targets, lines, passes):
 
 def test_a_copy_has_its_originals_files_but_for_those_that_it_omits(targets):
     folder = targets()
-    (folder / "a" / "spec_worker.py").write_text("DRAFTS = 7\n")
-    assert "b/spec_worker.py: missing" in problems(folder)
-    targets(declaration='ORIGINAL = "a"\nOMITTED = ("spec_worker.py",)\n')
+    (folder / "a" / "decode_drafter.py").write_text("DRAFTS = 7\n")
+    assert "b/decode_drafter.py: missing" in problems(folder)
+    targets(declaration='ORIGINAL = "a"\nOMITTED = ("decode_drafter.py",)\n')
     assert problems(folder) == ""
     assert sync.plan(folder) == {}
-    (folder / "a" / "spec_worker.py").rename(folder / "b" / "spec_worker.py")
-    assert "OMITTED names spec_worker.py, which the original does not have" in problems(folder)
-    assert "b/spec_worker.py: this file is declared OMITTED" in problems(folder)
-    assert "b/spec_worker.py: this file is not in the original" in problems(targets())
+    (folder / "a" / "decode_drafter.py").rename(folder / "b" / "decode_drafter.py")
+    assert "OMITTED names decode_drafter.py, which the original does not have" in problems(folder)
+    assert "b/decode_drafter.py: this file is declared OMITTED" in problems(folder)
+    assert "b/decode_drafter.py: this file is not in the original" in problems(targets())
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ class Engine:
             model.post_load_weights()
             model.post_load_weights()
             # Real ranks run side by side. These share a thread and a stream, so they take turns.
-            model.target.comm.hand_over = _ranks.current.get().hand_over
+            model.target.comm.yield_rank = _ranks.current.get().yield_rank
 
         with mock.patch.multiple(
             peer_memory,

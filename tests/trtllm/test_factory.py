@@ -9,7 +9,7 @@ from tensorrt_llm import _models, _ranks, _settings
 from kimi_k3_vl import routing
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE, factory, settings
-from kimi_k3_vl.trtllm.model import Shell
+from kimi_k3_vl.trtllm.model import TrtllmModel
 from tests.trtllm.engine import Engine, read_config, text_only
 
 BUILT_IN = _models.KimiK3ForConditionalGeneration
@@ -63,7 +63,7 @@ def test_a_match_gives_a_shell_under_meta_init_that_holds_no_memory(target):
     engine = Engine(target)
     model = engine.models[5]
     assert engine.meta_init
-    assert isinstance(model, Shell)
+    assert isinstance(model, TrtllmModel)
     assert all(tensor.is_meta for tensor in model.state_dict().values())
     assert model.config.model_type == "kimi_linear"
     assert f"kimi-k3: rank 5 runs the target {target}" in _ranks.logger.lines
@@ -73,7 +73,7 @@ def test_the_retry_after_a_failed_meta_init_gives_the_same_model(monkeypatch):
     monkeypatch.setattr("kimi_k3_vl.trtllm.model.AllReduce", lambda **_: torch.empty(1).zero_())
     engine = Engine()
     assert not engine.meta_init
-    assert isinstance(engine.models[0], Shell)
+    assert isinstance(engine.models[0], TrtllmModel)
     assert engine.models[0].config.model_type == "kimi_linear"
 
 
@@ -114,10 +114,10 @@ def test_off_builds_a_text_only_checkpoint_as_the_host_would(mode):
 
 def test_the_hosts_variable_counts_only_when_our_own_is_unset(monkeypatch, mode):
     monkeypatch.setenv(routing.MODE_VARIABLE, "off")
-    assert isinstance(Engine().models[0], Shell)
+    assert isinstance(Engine().models[0], TrtllmModel)
     monkeypatch.setenv(routing.MODE_VARIABLE, "auto")
     mode("")
-    assert isinstance(Engine().models[0], Shell)
+    assert isinstance(Engine().models[0], TrtllmModel)
     mode("requires")
     with pytest.raises(ConfigError, match="off, auto, require"):
         Engine()

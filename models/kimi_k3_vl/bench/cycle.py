@@ -15,13 +15,13 @@ from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.distributed.backends.loopback import LoopbackRank
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.layers.taps import Taps
+from kimi_k3_vl.layers.aux_hidden import AuxLayers
 from kimi_k3_vl.ops.core.launch import recording
 from kimi_k3_vl.ops.spec.draft_paging import DraftRows
 from kimi_k3_vl.runner.executor.inputs import Inputs
 from kimi_k3_vl.runner.memory.caches import CacheLayout
-from kimi_k3_vl.runner.scheduler.output import Choosing, Drafting, Limits
-from kimi_k3_vl.runner.spec.decoder import Cycles, Rank
+from kimi_k3_vl.runner.scheduler.output import Capacity, Drafting, SamplingMode
+from kimi_k3_vl.runner.spec.decoder import Rank, SpecDecoder
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
 
@@ -34,7 +34,7 @@ def drafters_for(
             raise ConfigError("--steps: a cycle has a token and its drafts, as in 1x8 or 8x8")
         drafter = DrafterConfig.load(directory, shape.tokens - 1)
         drafter.check_fits(config)
-        if pages_for(shape.context - shape.tokens + drafter.reach) > pages_for(shape.context):
+        if pages_for(shape.context - shape.tokens + drafter.lookahead) > pages_for(shape.context):
             raise ConfigError(
                 f"a context of {shape.context} leaves no room for the drafter's block"
             )
@@ -83,19 +83,19 @@ class CycleBench(RankBench):
         drafter = routing.drafter_class(model)(config, weights, comm, *parts, shape.requests)
         rank = Rank(model, drafter, caches)  # type: ignore[arg-type]
         rank.caches.draft.pages.normal_()
-        drafting = Drafting(shape.tokens, config.reach, shape.requests)
-        limits = Limits(shape.requests, 1, shape.context, batch.num_tokens, drafting=drafting)
+        drafting = Drafting(shape.tokens, config.lookahead, shape.requests)
+        capacity = Capacity(shape.requests, 1, shape.context, batch.num_tokens, drafting=drafting)
         ranks = LoopbackRank(comm.size, self.device, comm.peer_memory)
-        cycles = Cycles(ranks, {0: rank}, Inputs(limits, 1, self.device), limits)
+        cycles = SpecDecoder(ranks, {0: rank}, Inputs(capacity, 1, self.device), capacity)
         rows = DraftRows(batch.page_table, batch.kv_lens - shape.tokens)
         ids = drafter.draft(batch.input_ids[:: shape.tokens], rank.caches.draft, rows)
         drafted, kept = replace(batch, input_ids=ids.flatten()), torch.ones_like(batch.kv_lens)
 
         def verify() -> None:
-            model.commit(model.score(drafted, caches, Taps((), True)), drafted, caches, kept)
+            model.commit(model.verify(drafted, caches, AuxLayers((), True)), drafted, caches, kept)
 
         return {
             "verify_ms": verify,
-            "cycle_ms": lambda: list(cycles.stages(Choosing.GREEDY, batch)),
-            "sampled_ms": lambda: list(cycles.stages(Choosing.SAMPLED, batch)),
+            "cycle_ms": lambda: list(cycles.stages(SamplingMode.GREEDY, batch)),
+            "sampled_ms": lambda: list(cycles.stages(SamplingMode.SAMPLED, batch)),
         }

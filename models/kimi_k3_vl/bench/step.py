@@ -18,14 +18,14 @@ from kimi_k3_vl.config.deployment import Deployment, pages_for
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.distributed.backends.loopback import Loopback
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.layers.taps import Taps
+from kimi_k3_vl.layers.aux_hidden import AuxLayers
 from kimi_k3_vl.ops.core.check import checked_call
 from kimi_k3_vl.ops.core.launch import arch_of, recording
 from kimi_k3_vl.ops.core.op import Op, interposed
 from kimi_k3_vl.ops.kda.kda_verify import MAX_ROWS
 from kimi_k3_vl.runner.executor.inputs import Inputs
 from kimi_k3_vl.runner.memory.caches import CacheLayout
-from kimi_k3_vl.runner.scheduler.output import Limits, Plan, Row
+from kimi_k3_vl.runner.scheduler.output import Capacity, ScheduledRequest, SchedulerOutput
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
 _CHECKED_TOKENS = 1 << 18  # of all requests: a check copies the cache, and both must fit
@@ -100,7 +100,7 @@ class RankBench:
         kept = torch.full_like(batch.kv_lens, shape.tokens)
 
         def verify() -> Tensor:
-            scores = self.model.score(batch, caches, Taps((), mixture=True))
+            scores = self.model.verify(batch, caches, AuxLayers((), mixture=True))
             self.model.commit(scores, batch, caches, kept)
             return scores.logits
 
@@ -109,8 +109,8 @@ class RankBench:
     def inputs(self, shape: Shape) -> tuple[Batch, Caches]:
         torch.manual_seed(0)
         requests, each = shape.requests, pages_for(shape.context)
-        limits = Limits(requests, requests * each, shape.context, requests * shape.tokens)
-        caches = self.layout.allocate(limits, self.device)
+        capacity = Capacity(requests, requests * each, shape.context, requests * shape.tokens)
+        caches = self.layout.allocate(capacity, self.device)
         for cache in caches:
             if isinstance(cache, KdaCache):
                 cache.conv.normal_()
@@ -120,11 +120,11 @@ class RankBench:
         tokens = torch.randint(self.deployment.config.vocab_size, (requests, shape.tokens)).tolist()
         cached = shape.context - shape.tokens
         rows = [
-            Row(ids, cached, 1 + i, list(range(1 + i * each, 1 + (i + 1) * each)))
+            ScheduledRequest(ids, cached, 1 + i, list(range(1 + i * each, 1 + (i + 1) * each)))
             for i, ids in enumerate(tokens)
         ]
-        plan = Plan(rows, []) if shape.prefills else Plan([], rows)
-        return Inputs(limits, self.layout.page_stride, self.device).load(plan), caches
+        plan = SchedulerOutput(rows, []) if shape.prefills else SchedulerOutput([], rows)
+        return Inputs(capacity, self.layout.page_stride, self.device).load(plan), caches
 
     def check(self, shape: Shape) -> float:
         """Holds every op of the step to its reference. Returns the experts read in a layer."""
@@ -132,7 +132,7 @@ class RankBench:
 
         def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = checked_call(op, args, kwargs)
-            if op.name == "route":
+            if op.name == "select_experts":
                 experts.append(sum(e in result.local for e in result.ids.unique().tolist()))
             return result
 

@@ -9,6 +9,9 @@ from kimi_k3_vl.ops.core.launch import arch_of
 from kimi_k3_vl.ops.core.op import all_ops
 from kimi_k3_vl.ops.core.self_check import check_ops
 
+# Ops that the first release knew by another name.
+_FORMER_NAMES = {"elect": "global_argmax", "nominate": "local_argmax", "route": "select_experts"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="check only these (default: all)")
@@ -16,12 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     known = {op.name: op for op in all_ops()}
-    if unknown := [name for name in args.ops if name not in known]:
+    names = [_FORMER_NAMES.get(name, name) for name in args.ops]
+    if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"there is no op {unknown[0]!r}; the ops are {', '.join(known)}")
     if not torch.cuda.is_available():
         raise ConfigError("there is no CUDA GPU to check; a CPU runs the references themselves")
     device = torch.device("cuda", torch.cuda.current_device())
-    waiting = {name: known[name] for name in args.ops or known}
+    waiting = {name: known[name] for name in names or known}
     print(f"{torch.cuda.get_device_name(device)} ({arch_of(device)})")
     print(f"{'op':18}{'cells':>9}{'seconds':>9}  result  has run on", flush=True)
     failures = []

@@ -28,7 +28,7 @@ _ROPE_SWITCHES = {
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionWindow:
     """Which keys a layer's queries see."""
 
     causal: bool
@@ -53,14 +53,14 @@ class DrafterConfig:
     kv_heads: int
     head_dim: int
     eps: float
-    sights: tuple[Sight, ...]  # one entry a layer
+    windows: tuple[AttentionWindow, ...]  # one entry a layer
     frequencies: tuple[float, ...]  # RoPE's, for each pair of channels
     amplitude: float
     markov_rank: int  # 0 without that head
     confidence_width: int  # likewise. The head is never run: every draft is verified.
 
     @property
-    def reach(self) -> int:
+    def lookahead(self) -> int:
         """The positions, from the anchor's on, that a cycle writes to the caches."""
         return max(self.drafts + 1, self.block)
 
@@ -92,7 +92,7 @@ class DrafterConfig:
             "mlp.up_proj": (self.mlp_width, hidden),
             "mlp.down_proj": (hidden, self.mlp_width),
         }
-        for index in range(len(self.sights)):
+        for index in range(len(self.windows)):
             shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
         shapes["norm"] = (hidden,)
         for name in ("w1", "w2") if self.markov_rank else ():
@@ -155,9 +155,13 @@ class DrafterConfig:
             raise fields.error(
                 "block_size", trained, f"set max_draft_len ({drafts}) to at most {most}"
             )
-        sights = _sights(body, fields)
+        windows = _windows(body, fields)
         # A shorter block gives the first rows of the trained one only if no row sees a later one.
-        block = drafts + first_slot if all(sight.causal for sight in sights) else trained
+        block = (
+            drafts + first_slot
+            if all(attention_window.causal for attention_window in windows)
+            else trained
+        )
         if block > LONGEST_BLOCK:
             raise fields.error("block_size", trained, f"at most {LONGEST_BLOCK} is implemented")
         rank = fields.count("markov_rank", least=0) if fields.get("markov_rank") else 0
@@ -165,7 +169,7 @@ class DrafterConfig:
         return cls(
             directory, kind, drafts, block, first_slot, mask, _taps(fields, speculators),
             *_stream(fields, speculators), vocab, hidden, body.count("intermediate_size"), heads,
-            kv_heads, dim, _number_or(body, "rms_norm_eps", 1e-6), sights, *_rope(body, dim), rank,
+            kv_heads, dim, _number_or(body, "rms_norm_eps", 1e-6), windows, *_rope(body, dim), rank,
             confidence * fields.flag("enable_confidence_head", False),
         )  # fmt: skip
 
@@ -234,19 +238,19 @@ def _stream(fields: _Fields, speculators: bool) -> tuple[bool, str]:
     return stream == "attn_res", "set by aux_hidden_stream"
 
 
-def _sights(body: Section, fields: _Fields) -> tuple[Sight, ...]:
+def _windows(body: Section, fields: _Fields) -> tuple[AttentionWindow, ...]:
     count, known = body.count("num_hidden_layers"), ("full_attention", "sliding_attention")
     kinds = body.get("layer_types") or [known[0]] * count
     if not isinstance(kinds, list) or len(kinds) != count or any(k not in known for k in kinds):
         rule = f"it must give {' or '.join(known)} for each of the {count} layers"
         raise body.error("layer_types", kinds, rule)
 
-    def sight(slides: bool) -> Sight:
+    def attention_window(slides: bool) -> AttentionWindow:
         usual = slides and not fields.flag("sliding_window_non_causal", False)
         causal = fields.flag("is_causal", fields.flag("causal", usual))
-        return Sight(causal, body.count("sliding_window") if slides else None)
+        return AttentionWindow(causal, body.count("sliding_window") if slides else None)
 
-    return tuple(sight(kind == "sliding_attention") for kind in kinds)
+    return tuple(attention_window(kind == "sliding_attention") for kind in kinds)
 
 
 def _rope(body: Section, dim: int) -> tuple[tuple[float, ...], float]:

@@ -72,7 +72,7 @@ class ModelConfig:
     expert_width: int
     shared_width: int
     routed_scale: float
-    situ_limits: tuple[float, float]  # of the gate, and of the up branch
+    situ_clamps: tuple[float, float]  # of the gate, and of the up branch
     raw: dict[str, Any] = field(compare=False, repr=False)  # the whole of config.json
 
     @property
@@ -80,7 +80,7 @@ class ModelConfig:
         return len(self.is_kda)
 
     @property
-    def num_snapshots(self) -> int:
+    def num_attn_res_blocks(self) -> int:
         return math.ceil(self.num_layers / self.attn_res_block_size)
 
     def first_layers(self, count: int) -> "ModelConfig":
@@ -132,7 +132,7 @@ class ModelConfig:
             expert_width=text.count("moe_intermediate_size"),
             shared_width=text.count("num_shared_experts") * text.count("moe_intermediate_size"),
             routed_scale=text.number("routed_scaling_factor"),
-            situ_limits=(
+            situ_clamps=(
                 text.number("activation_situ_beta"),
                 text.number("activation_situ_linear_beta"),
             ),

@@ -30,7 +30,7 @@ class Communicator(Protocol):
         p's inbox. On return, every rank's inbox holds what its owner put there before the call.
         """
 
-    def hand_over(self) -> None:
+    def yield_rank(self) -> None:
         """Called between a push and its wait. Ranks that share a stream take turns here."""
 
 

@@ -8,7 +8,7 @@ another exchange lies between any two uses of one: see `csrc/include/lamport.cuh
 import torch
 
 from kimi_k3_vl.distributed.communicator import Communicator
-from kimi_k3_vl.ops.comm.lamport import Inbox, Outbox, arm, share_of
+from kimi_k3_vl.ops.comm.lamport import Inbox, Outbox, fill_sentinel, share_of
 from kimi_k3_vl.ops.comm.push import push
 
 
@@ -21,7 +21,9 @@ class OneShot:
     ) -> None:  # fmt: skip
         self._comm = comm
         if comm.peer_memory:
-            self._buffer = arm(torch.empty(rows, comm.size, width, dtype=dtype, device=device))
+            self._buffer = fill_sentinel(
+                torch.empty(rows, comm.size, width, dtype=dtype, device=device)
+            )
             self.outbox = Outbox.to_peers(comm.connect(self._buffer), scatter)
         else:
             self._buffer = torch.empty(rows, width, dtype=dtype, device=device)
@@ -36,7 +38,7 @@ class OneShot:
     def gathered(self, tokens: int) -> Inbox:
         """One part from each rank."""
         if self._comm.peer_memory:
-            self._comm.hand_over()
+            self._comm.yield_rank()
             return Inbox(self._buffer[:tokens], polled=True)
         return Inbox(self._comm.all_gather(self._buffer[:tokens]).transpose(0, 1))
 

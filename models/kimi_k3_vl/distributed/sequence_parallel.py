@@ -16,7 +16,7 @@ MAX_WHOLE_TOKENS = 64  # a step this short has too few rows to be worth a second
 Update = Callable[[Tensor, Tap | None], Tensor]  # of this rank's rows, with where to tap them
 
 
-class AllRows:
+class ReplicatedRows:
     """Every rank updates every row. `x` holds a sublayer's input, and then its partial output."""
 
     def __init__(self, comm: Communicator, tokens: int, like: Tensor) -> None:
@@ -26,14 +26,14 @@ class AllRows:
     def own(self) -> Tensor:
         return self.x
 
-    def spread(self, own: Tensor) -> None:
+    def all_gather(self, own: Tensor) -> None:
         self.x = own
 
     def reduce(self, update: Update, tap: Tap | None = None) -> None:
-        self.spread(update(self._comm.all_reduce(self.x), tap))
+        self.all_gather(update(self._comm.all_reduce(self.x), tap))
 
 
-class SharedRows(AllRows):
+class ShardedRows(ReplicatedRows):
     def __init__(self, comm: Communicator, tokens: int, like: Tensor) -> None:
         self._comm = comm
         self._shares = like.new_empty(comm.size, -(-tokens // comm.size), like.shape[1])
@@ -44,7 +44,7 @@ class SharedRows(AllRows):
     def own(self) -> Tensor:
         return self._shares[self._comm.rank]
 
-    def spread(self, own: Tensor) -> None:
+    def all_gather(self, own: Tensor) -> None:
         self._comm.all_gather(own, self._shares)
 
     def reduce(self, update: Update, tap: Tap | None = None) -> None:
@@ -52,11 +52,11 @@ class SharedRows(AllRows):
         own_tap = tap and Tap(reduced.new_empty(reduced.shape), tap.mixture)
         own = update(reduced, own_tap)
         if tap and own_tap:
-            self.spread(own_tap.out)
+            self.all_gather(own_tap.out)
             tap.out.copy_(self.x)
-        self.spread(own)
+        self.all_gather(own)
 
 
-def rows_for(comm: Communicator, tokens: int, like: Tensor) -> AllRows:
+def rows_for(comm: Communicator, tokens: int, like: Tensor) -> ReplicatedRows:
     shared = comm.size > 1 and tokens > MAX_WHOLE_TOKENS
-    return (SharedRows if shared else AllRows)(comm, tokens, like)
+    return (ShardedRows if shared else ReplicatedRows)(comm, tokens, like)

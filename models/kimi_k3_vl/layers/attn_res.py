@@ -1,4 +1,4 @@
-"""Attention Residuals: a sublayer reads a softmax blend of frozen snapshots and a running sum."""
+"""Attention Residuals: a sublayer reads a softmax blend of block residuals and a running sum."""
 
 import functools
 import os
@@ -18,18 +18,20 @@ _TOPOLOGIES = {"per_token": "per_token", "persistent": "persistent", "split": "s
 
 
 @dataclass(frozen=True)
-class Site:
+class AttnResNorm:
     """The blend and the norm in front of one sublayer, or of the head."""
 
-    query: Tensor  # float32 [hidden]: the site's norm weight times its projection
+    query: Tensor  # float32 [hidden]: the blend's norm weight times its projection
     norm: Tensor
-    opens_block: bool  # after this blend, the running sum becomes a snapshot
+    opens_block: bool  # after this blend, the running sum becomes a block residual
 
     @classmethod
-    def load(cls, shard: Shard, name: str, norm: str, opens_block: bool = False) -> "Site":
-        weight, projection = (shard.whole(f"{name}_{part}.weight") for part in ("norm", "proj"))
+    def load(cls, shard: Shard, name: str, norm: str, opens_block: bool = False) -> "AttnResNorm":
+        weight, projection = (
+            shard.replicated(f"{name}_{part}.weight") for part in ("norm", "proj")
+        )
         return cls(
-            weight.float() * projection[0].float(), shard.whole(f"{norm}.weight"), opens_block
+            weight.float() * projection[0].float(), shard.replicated(f"{norm}.weight"), opens_block
         )
 
 
@@ -68,25 +70,25 @@ def fusion() -> Fusion:
 
 
 class ResidualStream:
-    """One step's snapshots and running sum. The caller fills `embedded`, the first snapshot."""
+    """One step's block residuals and running sum. The caller fills `embedded`, the first block."""
 
     def __init__(self, config: ModelConfig, tokens: int, like: Tensor) -> None:
-        # The row after the last snapshot holds the running sum, so freezing it copies nothing.
-        self._bank = like.new_empty(config.num_snapshots + 1, tokens, config.hidden_size)
+        # The row after the last block holds the running sum, so freezing it copies nothing.
+        self._bank = like.new_empty(config.num_attn_res_blocks + 1, tokens, config.hidden_size)
         self._frozen, self._summing, self._eps = 1, False, config.eps
         self.embedded = self._bank[0]
 
     def add(
-        self, output: Inbox, site: Site, form: str = "per_token", tap: Tap | None = None
+        self, output: Inbox, blend: AttnResNorm, form: str = "per_token", tap: Tap | None = None
     ) -> Tensor:
-        """Add a sublayer's output, and return the normed input of what follows `site`."""
-        snapshots, total = self._bank[: self._frozen], self._bank[self._frozen]
+        """Add a sublayer's output, and return the normed input of what follows `blend`."""
+        block_residuals, total = self._bank[: self._frozen], self._bank[self._frozen]
         prefix = total if self._summing else None
-        self._frozen += site.opens_block
-        self._summing = not site.opens_block
+        self._frozen += blend.opens_block
+        self._summing = not blend.opens_block
         if form != "unfused":
             return attn_res(
-                output, prefix, snapshots, site.query, site.norm, self._eps, total,
+                output, prefix, block_residuals, blend.query, blend.norm, self._eps, total,
                 form == "persistent", tap,
             )  # fmt: skip
         (reduced,) = output.take().unbind(1)
@@ -94,7 +96,7 @@ class ResidualStream:
             total.copy_(reduced)
         else:
             total.add_(reduced)
-        blend = attn_res(
-            Inbox.of(total), None, snapshots, site.query, None, self._eps, None, tap=tap
+        mixed = attn_res(
+            Inbox.of(total), None, block_residuals, blend.query, None, self._eps, None, tap=tap
         )
-        return F.rms_norm(blend, site.norm.shape, site.norm, self._eps)
+        return F.rms_norm(mixed, blend.norm.shape, blend.norm, self._eps)

@@ -12,7 +12,7 @@ from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.distributed.backends.loopback import Loopback
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.distributed.exchange import OneShot
-from kimi_k3_vl.layers.taps import Taps
+from kimi_k3_vl.layers.aux_hidden import AuxLayers
 from kimi_k3_vl.ops.comm.lamport import Inbox, share_of
 from kimi_k3_vl.ops.core import build as kernel_cache
 from kimi_k3_vl.ops.core.launch import recording
@@ -24,14 +24,14 @@ from kimi_k3_vl.ops.spec.accept import accept
 from kimi_k3_vl.ops.spec.draft_append import Rope, draft_append
 from kimi_k3_vl.ops.spec.draft_attend import draft_attend
 from kimi_k3_vl.ops.spec.draft_paging import DraftCache, DraftRows
-from kimi_k3_vl.ops.spec.elect import Winners, elect
-from kimi_k3_vl.ops.spec.nominate import BALLOT_WIDTH, nominate
+from kimi_k3_vl.ops.spec.global_argmax import Argmax, global_argmax
+from kimi_k3_vl.ops.spec.local_argmax import CANDIDATE_WIDTH, local_argmax
 from kimi_k3_vl.weights.checkpoint import WeightSource
 from kimi_k3_vl.weights.drafter import DrafterLayer, DrafterShard
 from kimi_k3_vl.weights.shard import pad_to
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
-_NO_LIMITS = 2.0**20, 2.0**20  # with which SiTU is SwiGLU
+_NO_CLAMPS = 2.0**20, 2.0**20  # with which SiTU is SwiGLU
 
 
 class Drafter:
@@ -45,28 +45,34 @@ class Drafter:
         head: Tensor, requests: int,
     ) -> None:  # fmt: skip
         self.config, self.comm, self.embedding, self.head = config, comm, embedding, head
-        self.taps = Taps(config.taps, config.mixture)
+        self.taps = AuxLayers(config.taps, config.mixture)
         shard, device = DrafterShard(config, weights, comm, head), head.device
-        names = [f"layers.{index}" for index in range(len(config.sights))]
-        self.fc, self.hidden_norm = shard.share("fc", axis=1), shard.whole("hidden_norm")
+        names = [f"layers.{index}" for index in range(len(config.windows))]
+        self.fc, self.hidden_norm = (
+            shard.shard_padded("fc", axis=1),
+            shard.replicated("hidden_norm"),
+        )
         self.layers = [DrafterLayer.load(shard, name) for name in names]
-        self.norm = shard.whole("norm")
+        self.norm = shard.replicated("norm")
         self.head_norms = torch.stack(
-            [shard.whole(f"{name}.self_attn.{part}_norm") for name in names for part in "qk"]
+            [shard.replicated(f"{name}.self_attn.{part}_norm") for name in names for part in "qk"]
         ).unflatten(0, (-1, 2))
         # A copy, so that one product gives the context's keys and values in every layer.
         queries = config.local_heads(comm.size)[0] * config.head_dim
         self.context_kv = torch.cat([layer.qkv[queries:] for layer in self.layers])
         self.markov: tuple[Tensor, Tensor] | None = None
         if config.markov_rank:
-            self.markov = shard.whole("markov_head.markov_w1"), shard.share("markov_head.markov_w2")
+            self.markov = (
+                shard.replicated("markov_head.markov_w1"),
+                shard.shard_padded("markov_head.markov_w2"),
+            )
         self.rope = Rope(torch.tensor(config.frequencies, device=device), config.amplitude)
         self._masks = torch.full(
             (requests, config.block - 1), config.mask_token, dtype=torch.int32, device=device
         )
         # Two, since no exchange may follow itself.
-        self._ballots = [
-            OneShot(comm, requests * config.reach, BALLOT_WIDTH, torch.float32, device)
+        self._candidates = [
+            OneShot(comm, requests * config.lookahead, CANDIDATE_WIDTH, torch.float32, device)
             for _ in range(2)
         ]
 
@@ -83,7 +89,9 @@ class Drafter:
         mine = mine if mine.shape[1] == share else pad_to(mine, share, 1)
         return add_norm(self.reduce("fc", mine, self.fc), None, self.hidden_norm, self.config.eps)
 
-    def remember(self, features: Tensor, batch: Batch, cache: DraftCache, starts: Tensor) -> None:
+    def write_context_kv(
+        self, features: Tensor, batch: Batch, cache: DraftCache, starts: Tensor
+    ) -> None:
         """Caches all rows of a step, in which each request began at its entry of `starts`."""
         projected = self.project("context_kv", self.context(features), self.context_kv)
         projected = projected.view(len(features), len(self.layers), -1, self.config.head_dim)
@@ -106,13 +114,15 @@ class Drafter:
         residual = self.head.new_empty(len(ids), config.hidden_size)
         norms = [*(layer.input_norm for layer in self.layers), self.norm]
         x = embed_norm(ids, self.embedding, norms[0], eps, residual)
-        for index, (layer, sight) in enumerate(zip(self.layers, config.sights, strict=True)):
+        for index, (layer, attention_window) in enumerate(
+            zip(self.layers, config.windows, strict=True)
+        ):
             own, head_norms = cache.layer(index), self.head_norms[index : index + 1]
             qkv = self.project("qkv", x, layer.qkv).view(len(x), 1, -1, config.head_dim)
             queries = draft_append(qkv, head_norms, eps, self.rope, own, rows)
-            heads = draft_attend(queries, own, rows, sight).flatten(1)
+            heads = draft_attend(queries, own, rows, attention_window).flatten(1)
             x = add_norm(self.reduce("out", heads, layer.out_proj), residual, layer.mlp_norm, eps)
-            inner = situ(self.project("gate_up", x, layer.gate_up), _NO_LIMITS)
+            inner = situ(self.project("gate_up", x, layer.gate_up), _NO_CLAMPS)
             x = add_norm(self.reduce("down", inner, layer.down), residual, norms[index + 1], eps)
         return x
 
@@ -135,16 +145,16 @@ class Drafter:
 
     def argmax(
         self, logits: Tensor, bias: Tensor | None = None, table: Tensor | None = None, turn: int = 0
-    ) -> Winners:
+    ) -> Argmax:
         """Over the whole vocabulary, from each rank's share. `turn` counts consecutive calls."""
-        ballot, first_id = self._ballots[turn % 2], self.comm.rank * logits.shape[1]
-        nominate(logits, bias, first_id, self.config.vocab_size, ballot.outbox)
-        return elect(ballot.gathered(len(logits)), table)
+        exchange, first_id = self._candidates[turn % 2], self.comm.rank * logits.shape[1]
+        local_argmax(logits, bias, first_id, self.config.vocab_size, exchange.outbox)
+        return global_argmax(exchange.gathered(len(logits)), table)
 
 
 def cache_shape(config: DrafterConfig, ranks: int) -> tuple[int, ...]:
     """Of one page."""
-    return len(config.sights), config.local_heads(ranks)[1], 2, TOKENS_PER_PAGE, config.head_dim
+    return len(config.windows), config.local_heads(ranks)[1], 2, TOKENS_PER_PAGE, config.head_dim
 
 
 def drafter_kernels(
@@ -166,7 +176,7 @@ def drafter_kernels(
             accept(ids, ids, column)
             batch = Batch(column, (1,) * requests, (), column, column[:, None], column)
             features = like.new_empty(requests, len(config.taps) * config.hidden_size)
-            drafter.remember(features, batch, cache, column)
+            drafter.write_context_kv(features, batch, cache, column)
     return set(launched)
 
 

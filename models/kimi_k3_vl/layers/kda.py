@@ -16,22 +16,27 @@ from kimi_k3_vl.weights.shard import Shard, pad_to
 class Kda:
     def __init__(self, shard: Shard, name: str) -> None:
         config = shard.config
-        rows = [shard.heads(f"{name}.{part}_proj.weight") for part in "qkvg"]
-        rows += [shard.whole(f"{name}.f_a_proj.weight"), shard.heads(f"{name}.b_proj.weight")]
+        rows = [shard.shard_heads(f"{name}.{part}_proj.weight") for part in "qkvg"]
+        rows += [
+            shard.replicated(f"{name}.f_a_proj.weight"),
+            shard.shard_heads(f"{name}.b_proj.weight"),
+        ]
         self.in_proj = pad_to(torch.cat(rows), share_of(sum(map(len, rows)), 1))
-        self.out_proj = shard.heads(f"{name}.o_proj.weight", axis=1)
-        a_log = shard.whole(f"{name}.A_log")
+        self.out_proj = shard.shard_heads(f"{name}.o_proj.weight", axis=1)
+        a_log = shard.replicated(f"{name}.A_log")
         if not a_log.is_meta and a_log[config.kda_heads :].any():
             raise CheckpointError(
                 f"{config.tensor_prefix}{name}.A_log has values past its {config.kda_heads} heads; "
                 "it must hold one value a head, then zeros"
             )
         self.core = KdaCore(
-            conv=torch.cat([shard.heads(f"{name}.{part}_conv1d.weight")[:, 0] for part in "qkv"]),
-            f_b=shard.heads(f"{name}.f_b_proj.weight"),
+            conv=torch.cat(
+                [shard.shard_heads(f"{name}.{part}_conv1d.weight")[:, 0] for part in "qkv"]
+            ),
+            f_b=shard.shard_heads(f"{name}.f_b_proj.weight"),
             decay_rate=a_log[: config.kda_heads].view(shard.size, -1)[shard.rank].exp(),
-            dt_bias=shard.heads(f"{name}.dt_bias"),
-            norm=shard.whole(f"{name}.o_norm.weight"),
+            dt_bias=shard.shard_heads(f"{name}.dt_bias"),
+            norm=shard.replicated(f"{name}.o_norm.weight"),
             decay_bound=config.decay_bound,
             eps=config.eps,
         )

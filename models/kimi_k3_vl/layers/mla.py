@@ -22,18 +22,18 @@ class Mla:
 
     def __init__(self, shard: Shard, name: str, comm: Communicator) -> None:
         config, self._comm = shard.config, comm
-        latents = shard.share(f"{name}.q_a_proj.weight", f"{name}.kv_a_proj_with_mqa.weight")
+        latents = shard.shard_padded(f"{name}.q_a_proj.weight", f"{name}.kv_a_proj_with_mqa.weight")
         self.share = len(latents)
-        self.in_proj = torch.cat([latents, shard.heads(f"{name}.g_proj.weight")])
-        self.q_norm = shard.whole(f"{name}.q_a_layernorm.weight")
-        self.kv_norm = shard.whole(f"{name}.kv_a_layernorm.weight")
-        self.q_b = shard.heads(f"{name}.q_b_proj.weight")
-        kv_b = shard.heads(f"{name}.kv_b_proj.weight").unflatten(
+        self.in_proj = torch.cat([latents, shard.shard_heads(f"{name}.g_proj.weight")])
+        self.q_norm = shard.replicated(f"{name}.q_a_layernorm.weight")
+        self.kv_norm = shard.replicated(f"{name}.kv_a_layernorm.weight")
+        self.q_b = shard.shard_heads(f"{name}.q_b_proj.weight")
+        kv_b = shard.shard_heads(f"{name}.kv_b_proj.weight").unflatten(
             0, (-1, config.nope_dim + config.v_dim)
         )
         self.k_up = kv_b[:, : config.nope_dim].mT.contiguous()  # [heads, kv_rank, nope_dim]
         self.v_up = kv_b[:, config.nope_dim :].clone()  # [heads, v_dim, kv_rank]
-        self.out_proj = shard.heads(f"{name}.o_proj.weight", axis=1)
+        self.out_proj = shard.shard_heads(f"{name}.o_proj.weight", axis=1)
         self.scale = (config.nope_dim + config.rope_dim) ** -0.5
 
     def __call__(
@@ -58,13 +58,13 @@ class Mla:
             rows, requests = slice(batch.num_ctx_tokens, None), slice(batch.num_contexts, None)
             paging = cache, batch.page_table[requests], batch.kv_lens[requests]
             q_a = mla_append(Inbox.of(latents[rows]), self.q_norm, self.kv_norm, *paging)
-            own, shared = self.split_query(F.linear(q_a, self.q_b))
-            absorbed = torch.einsum("thn,hcn->thc", own, self.k_up).contiguous()
-            outputs.append(mla_decode(absorbed, shared, gate[rows], self.v_up, self.scale, *paging))
+            q_nope, q_pe = self.split_query(F.linear(q_a, self.q_b))
+            absorbed = torch.einsum("thn,hcn->thc", q_nope, self.k_up).contiguous()
+            outputs.append(mla_decode(absorbed, q_pe, gate[rows], self.v_up, self.scale, *paging))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def split_query(self, q: Tensor) -> tuple[Tensor, Tensor]:
-        """The part that meets each head's own keys, and the part that meets the shared key."""
+        """`q_nope`, which meets each head's own keys, and `q_pe`, which meets the shared key."""
         heads, _, nope_dim = self.k_up.shape
         q = q.unflatten(1, (heads, -1))
         return q[..., :nope_dim], q[..., nope_dim:]
@@ -78,27 +78,27 @@ class Mla:
         paging = cache, pages[None], pages.new_full((1,), length)
         q_a = mla_append(Inbox.of(latents), self.q_norm, self.kv_norm, *paging)
         q = F.linear(q_a, self.q_b).unflatten(1, (len(self.k_up), -1)).transpose(0, 1)
-        out, weight = self._attend_span(q, cached_rows(cache, pages, cached, length), causal=True)
+        out, lse = self._attend_span(q, cached_rows(cache, pages, cached, length), causal=True)
         for start in range(0, cached, TOKENS_AT_ONCE):
             rows = cached_rows(cache, pages, start, min(start + TOKENS_AT_ONCE, cached))
-            part, part_weight = self._attend_span(q, rows, causal=False)
-            out = out.float().lerp_(part.float(), (part_weight - weight).sigmoid()[..., None])
-            weight = weight.logaddexp(part_weight)
+            part, part_lse = self._attend_span(q, rows, causal=False)
+            out = out.float().lerp_(part.float(), (part_lse - lse).sigmoid()[..., None])
+            lse = lse.logaddexp(part_lse)
         gates = gate.sigmoid().unflatten(1, (len(q), -1))
         return gates.mul_(out.transpose(0, 1)).flatten(1)
 
     def _attend_span(self, q: Tensor, rows: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-        """The heads' outputs, and the logarithms of their softmaxes' sums."""
+        """The heads' outputs, and the log-sum-exp of their scores."""
         (heads, v_dim, rank), nope_dim, width = self.v_up.shape, self.k_up.shape[2], q.shape[2]
         latent = rows[:, :rank].expand(heads, -1, -1)
         both = q.new_empty(heads, len(rows), v_dim + width)
-        values, keys, shared = both.tensor_split([v_dim, v_dim + nope_dim], 2)
+        values, keys, k_pe = both.tensor_split([v_dim, v_dim + nope_dim], 2)
         torch.bmm(latent, self.v_up.mT, out=values)
         torch.bmm(latent, self.k_up, out=keys)
-        shared.copy_(rows[:, rank:])
-        # These are what torch's attention calls, and they also give the sums. They want values as
+        k_pe.copy_(rows[:, rank:])
+        # These are what torch's attention calls, and they also give the LSE. They want values as
         # wide as keys, so the values run on into the keys, and those columns are dropped.
         flash = _CPU_FLASH if q.device.type == "cpu" else _GPU_FLASH
         k, v = both[None, :, :, v_dim:], both[None, :, :, :width]
-        out, weight, *_ = flash(q[None], k, v, is_causal=causal, scale=self.scale)
-        return out[0, :, :, :v_dim], weight[0]
+        out, lse, *_ = flash(q[None], k, v, is_causal=causal, scale=self.scale)
+        return out[0, :, :, :v_dim], lse[0]

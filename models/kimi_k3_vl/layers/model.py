@@ -14,12 +14,12 @@ from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.distributed.sequence_parallel import Update, rows_for
 from kimi_k3_vl.dry_run import load_kernels
-from kimi_k3_vl.layers.attn_res import ResidualStream, Site, fusion
+from kimi_k3_vl.layers.attn_res import AttnResNorm, ResidualStream, fusion
+from kimi_k3_vl.layers.aux_hidden import AuxHiddenStates, AuxLayers, ModelOutput
 from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mla import Mla
 from kimi_k3_vl.layers.mlp import DenseMlp
 from kimi_k3_vl.layers.moe import LatentMoe
-from kimi_k3_vl.layers.taps import Probe, Scores, Taps
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from kimi_k3_vl.ops.core.maths import linear_fp32, rms_norm
 from kimi_k3_vl.ops.kda.kda_commit import kda_commit
@@ -30,26 +30,26 @@ from kimi_k3_vl.weights.shard import Shard
 
 @dataclass(frozen=True)
 class Layer:
-    """Each sublayer, and the site that its output is added at."""
+    """Each sublayer, and the blend that its output is added at."""
 
     attention: Kda | Mla
-    after_attention: Site
+    after_attention: AttnResNorm
     feed_forward: DenseMlp | LatentMoe
-    after_feed_forward: Site
+    after_feed_forward: AttnResNorm
 
     @classmethod
     def load(cls, shard: Shard, index: int, comm: Communicator) -> "Layer":
         config, name = shard.config, f"model.layers.{index}"
         attention, following = f"{name}.self_attn", f"model.layers.{index + 1}"
         if index + 1 == config.num_layers:
-            last = Site.load(shard, "model.output_attn_res", "model.norm")
+            last = AttnResNorm.load(shard, "model.output_attn_res", "model.norm")
         else:
             opens_block = (index + 1) % config.attn_res_block_size == 0
-            site, norm = f"{following}.self_attention_res", f"{following}.input_layernorm"
-            last = Site.load(shard, site, norm, opens_block)
+            blend, norm = f"{following}.self_attention_res", f"{following}.input_layernorm"
+            last = AttnResNorm.load(shard, blend, norm, opens_block)
         return cls(
             Kda(shard, attention) if config.is_kda[index] else Mla(shard, attention, comm),
-            Site.load(shard, f"{name}.mlp_res", f"{name}.post_attention_layernorm"),
+            AttnResNorm.load(shard, f"{name}.mlp_res", f"{name}.post_attention_layernorm"),
             DenseMlp(shard, f"{name}.mlp")
             if index < config.dense_layers
             else LatentMoe(shard, f"{name}.block_sparse_moe", comm),
@@ -74,18 +74,18 @@ class KimiK3:
             model_class: type = type(self)
             load_kernels(model_class, deployment, comm.peer_memory)
         self.config, self.comm, self.fusion = deployment.config, comm, fusion()
-        self.embedding = shard.whole("model.embed_tokens.weight")
+        self.embedding = shard.replicated("model.embed_tokens.weight")
         # The first layer's blend has one source, so only its norm is left.
-        self.first_norm = shard.whole("model.layers.0.input_layernorm.weight")
+        self.first_norm = shard.replicated("model.layers.0.input_layernorm.weight")
         self.layers = [Layer.load(shard, i, comm) for i in range(self.config.num_layers)]
-        self.head = shard.share("lm_head.weight")
+        self.head = shard.shard_padded("lm_head.weight")
 
-    def forward(self, batch: Batch, caches: Caches, probe: Probe | None = None) -> Tensor:
+    def forward(self, batch: Batch, caches: Caches, aux: AuxHiddenStates | None = None) -> Tensor:
         """fp32 logits [requests, vocabulary] of each request's last token, on every rank. With the
-        `probe` that `score` passes, they are not gathered."""
-        return self.forward_generic(batch, caches, probe)
+        `aux` that `verify` passes, they are not gathered."""
+        return self.forward_generic(batch, caches, aux)
 
-    def score(self, batch: Batch, caches: Caches, taps: Taps) -> Scores:
+    def verify(self, batch: Batch, caches: Caches, taps: AuxLayers) -> ModelOutput:
         """A step for a drafter. Rows with drafts enter the KDA pools only through `commit`."""
         config, records = self.config, None
         features = self.head.new_empty(batch.num_tokens, len(taps.layers), config.hidden_size)
@@ -98,16 +98,18 @@ class KimiK3:
                 dataclasses.replace(c, record=next(each)) if isinstance(c, KdaCache) else c
                 for c in caches
             ]
-        logits = self.forward(batch, caches, Probe(taps, features))
-        return Scores(logits, features.flatten(1), records)
+        logits = self.forward(batch, caches, AuxHiddenStates(taps, features))
+        return ModelOutput(logits, features.flatten(1), records)
 
-    def commit(self, scores: Scores, batch: Batch, caches: Caches, kept: Tensor) -> None:
+    def commit(self, output: ModelOutput, batch: Batch, caches: Caches, kept: Tensor) -> None:
         """Keeps the first `kept` rows of each generation request. MLA needs only its length."""
-        if scores.records is not None:
+        if output.records is not None:
             pools = [cache for cache in caches if isinstance(cache, KdaCache)]
-            kda_commit(scores.records, pools, batch.state_slots[batch.num_contexts :], kept)
+            kda_commit(output.records, pools, batch.state_slots[batch.num_contexts :], kept)
 
-    def forward_generic(self, batch: Batch, caches: Caches, probe: Probe | None = None) -> Tensor:
+    def forward_generic(
+        self, batch: Batch, caches: Caches, aux: AuxHiddenStates | None = None
+    ) -> Tensor:
         rows = rows_for(self.comm, batch.num_tokens, self.embedding)
         torch.index_select(self.embedding, 0, batch.input_ids, out=rows.x)
         if batch.images:
@@ -115,18 +117,18 @@ class KimiK3:
         stream = ResidualStream(self.config, len(rows.own), self.embedding)
         form = self.fusion.form(len(rows.own), shared=len(rows.own) < len(rows.x))
 
-        def update_at(site: Site) -> Update:
-            return lambda reduced, tap: stream.add(Inbox.of(reduced), site, form, tap)
+        def update_at(blend: AttnResNorm) -> Update:
+            return lambda reduced, tap: stream.add(Inbox.of(reduced), blend, form, tap)
 
-        rows.spread(rms_norm(stream.embedded.copy_(rows.own), self.first_norm, self.config.eps))
+        rows.all_gather(rms_norm(stream.embedded.copy_(rows.own), self.first_norm, self.config.eps))
         cache: Any  # A layer's cache is of its attention's kind.
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             layer.attention(rows.x, batch, cache, out=rows.x)
             rows.reduce(update_at(layer.after_attention))
             layer.feed_forward(rows.x, out=rows.x)
-            rows.reduce(update_at(layer.after_feed_forward), probe.after(index) if probe else None)
+            rows.reduce(update_at(layer.after_feed_forward), aux.after(index) if aux else None)
         logits = linear_fp32(last_rows(rows.x, batch), self.head)
-        if probe:
+        if aux:
             return logits
         return self.comm.all_gather(logits).transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
 

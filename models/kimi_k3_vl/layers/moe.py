@@ -11,7 +11,7 @@ from kimi_k3_vl.ops.core.maths import linear_fp32
 from kimi_k3_vl.ops.moe.experts import experts
 from kimi_k3_vl.ops.moe.grouped_experts import grouped_experts
 from kimi_k3_vl.ops.moe.latent_norm import latent_norm
-from kimi_k3_vl.ops.moe.route import MAX_PLANNED_TOKENS, Router, route
+from kimi_k3_vl.ops.moe.select_experts import MAX_PLANNED_TOKENS, Router, select_experts
 from kimi_k3_vl.weights.shard import Shard
 
 
@@ -24,15 +24,15 @@ class LatentMoe:
 
     def __init__(self, shard: Shard, name: str, comm: Communicator) -> None:
         config, self._comm = shard.config, comm
-        down = shard.share(f"{name}.routed_expert_down_proj.weight")
-        gate = shard.share(f"{name}.gate.weight")
-        up = shard.share(f"{name}.routed_expert_up_proj.weight", axis=1)
+        down = shard.shard_padded(f"{name}.routed_expert_down_proj.weight")
+        gate = shard.shard_padded(f"{name}.gate.weight")
+        up = shard.shard_padded(f"{name}.routed_expert_up_proj.weight", axis=1)
         shared = DenseMlp(shard, f"{name}.shared_experts")
         self.share = len(down) + len(gate)
         self.in_proj = torch.cat([down, gate, shared.in_proj])
         self.out_proj = torch.cat([up, shared.out_proj], 1)
         self.router = Router(
-            bias=shard.whole(f"{name}.gate.e_score_correction_bias"),
+            bias=shard.replicated(f"{name}.gate.e_score_correction_bias"),
             top_k=config.top_k,
             scale=config.routed_scale,
             latent_size=config.latent_size,
@@ -41,9 +41,9 @@ class LatentMoe:
             arrivals=torch.zeros(1, dtype=torch.int32, device=shard.device),
         )
         self.experts = shard.read_experts(f"{name}.experts")
-        self.norm = shard.share(f"{name}.routed_expert_norm.weight")
+        self.norm = shard.shard_padded(f"{name}.routed_expert_norm.weight")
         self.norm_start = shard.rank * len(self.norm)
-        self.limits, self.eps = config.situ_limits, config.eps
+        self.clamps, self.eps = config.situ_clamps, config.eps
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """This rank's partial output. `out` may be `x`."""
@@ -53,12 +53,12 @@ class LatentMoe:
         gathered = gathered.transpose(0, 1)
         routed = x.new_empty(len(x), self.router.latent_size)
         for parts, rows in zip(*(t.split(TOKENS_AT_ONCE) for t in (gathered, routed)), strict=True):
-            routing = route(Inbox(parts), self.router)
+            routing = select_experts(Inbox(parts), self.router)
             if len(rows) > MAX_PLANNED_TOKENS:
-                grouped_experts(routing, self.experts, self.limits, rows)
+                grouped_experts(routing, self.experts, self.clamps, rows)
             else:
-                experts(routing, self.experts, self.limits, Outbox.to(rows))
+                experts(routing, self.experts, self.clamps, Outbox.to(rows))
         reduced = Inbox.of(self._comm.all_reduce(routed))
         shared = front[:, self.share :]
-        tail = latent_norm(reduced, self.norm, self.norm_start, self.eps, shared, self.limits)
+        tail = latent_norm(reduced, self.norm, self.norm_start, self.eps, shared, self.clamps)
         return torch.mm(tail, self.out_proj.T, out=out)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kimi_k3_vl.chat.conversation import Conversation
 from kimi_k3_vl.chat.grammar.constraint import Constraint, Grammars
-from kimi_k3_vl.chat.images.inputs import Album
+from kimi_k3_vl.chat.images.inputs import MultimodalInputs
 from kimi_k3_vl.chat.parser import ReplyParser
 from kimi_k3_vl.chat.prompt import encode
 from kimi_k3_vl.errors import RequestError
@@ -28,24 +28,26 @@ class Chats:
         self._engine, self._tokenizer = engine, engine.tokenizer
         self._grammars = engine.tokenizer and Grammars(engine.tokenizer, engine.config.vocab_size)
 
-    def tokenize(self, conversation: Conversation, max_tokens: int) -> tuple[list[int], Album]:
+    def tokenize(
+        self, conversation: Conversation, max_tokens: int
+    ) -> tuple[list[int], MultimodalInputs]:
         """The prompt, with one placeholder for each image."""
         if not self._tokenizer:
             raise RequestError("messages need a tokenizer, and the checkpoint has none", "messages")
-        album = self._engine.images.album()
-        return encode(conversation, self._tokenizer, album.add, max_tokens), album
+        multimodal = self._engine.images.multimodal()
+        return encode(conversation, self._tokenizer, multimodal.add, max_tokens), multimodal
 
     def prepare(self, conversation: Conversation, params: SamplingParams) -> list[Request]:
         if params.include_stop_str_in_output:
             raise RequestError(
                 "include_stop_str_in_output is not supported in chat", "include_stop_str_in_output"
             )
-        tokens, album = self.tokenize(conversation, self._engine.limits.max_seq_len)
+        tokens, multimodal = self.tokenize(conversation, self._engine.capacity.max_seq_len)
         assert self._tokenizer and self._grammars
         constraint = self._grammars.compile(conversation)
         if constraint and params.min_tokens:
             raise RequestError("min_tokens cannot hold back the end of a grammar", "min_tokens")
-        requests = self._engine.prepare(tokens, params, album, param="messages")
+        requests = self._engine.prepare(tokens, params, multimodal, param="messages")
         for request in requests:
             request.reply = ReplyParser(self._tokenizer, conversation.first_channel, params.stop)
             request.constraint = _Masking(constraint.fork()) if constraint else None

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kimi_k3_vl.chat.images.inputs import Album
+from kimi_k3_vl.chat.images.inputs import MultimodalInputs
 from kimi_k3_vl.chat.tokenizer import Tokenizer
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.config.model import read_json
@@ -23,15 +23,15 @@ from kimi_k3_vl.runner.images import ImageIntake, image_rows
 from kimi_k3_vl.runner.launch import join_world, make_setup, start_worker
 from kimi_k3_vl.runner.request import Request, SamplingParams, Token
 from kimi_k3_vl.runner.sampling.sampler import (
-    Choice,
-    Sample,
-    Turn,
+    AsyncOutput,
+    SamplerOutput,
+    SamplingRow,
     choose,
-    choosing_for,
     draws_ahead,
+    sampling_mode,
 )
-from kimi_k3_vl.runner.scheduler.output import Choosing, Plan
-from kimi_k3_vl.runner.scheduler.scheduler import Scheduler, Seat
+from kimi_k3_vl.runner.scheduler.output import SamplingMode, SchedulerOutput
+from kimi_k3_vl.runner.scheduler.scheduler import RunningRequest, Scheduler
 from kimi_k3_vl.runner.text import TextStream, append_token
 from kimi_k3_vl.runner.transfer import Download
 
@@ -43,12 +43,12 @@ _REPORT_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class _Flight:
+class InflightStep:
     """A step whose results have not been read."""
 
-    plan: Plan
-    seats: list[Seat]
-    sample: Sample
+    plan: SchedulerOutput
+    seqs: list[RunningRequest]
+    sample: AsyncOutput
 
 
 class Engine:
@@ -66,9 +66,9 @@ class Engine:
         self.images = ImageIntake(self.directory, self.config, options)
         logger.info("loading %s", self.directory)
         self.worker = start_worker(setup)
-        self.limits = self.worker.limits
-        self.scheduler = Scheduler(self.limits, options.enable_chunked_prefill)
-        self._flight: _Flight | None = None
+        self.capacity = self.worker.capacity
+        self.scheduler = Scheduler(self.capacity, options.enable_chunked_prefill)
+        self._inflight: InflightStep | None = None
         self._closed, self._reported = False, (time.monotonic(), 0)
         self.in_step = False  # stays true if one is cut short, as the ranks are then out of step
         if world:
@@ -81,24 +81,28 @@ class Engine:
         self,
         prompt: str | Iterable[int],
         params: SamplingParams,
-        album: Album | None = None,
+        multimodal: MultimodalInputs | None = None,
         param: str = "prompt",
     ) -> list[Request]:
         """Checks a prompt and makes its `params.n` requests, which are not yet queued.
 
-        The prompt has one placeholder for each image of `album`. Errors call it `param`.
+        The prompt has one placeholder for each image of `multimodal`. Errors call it `param`.
         """
-        tokens = self._prompt_ids(prompt, album.num_tokens - len(album) if album else 0, param)
+        tokens = self._prompt_ids(
+            prompt, multimodal.num_tokens - len(multimodal) if multimodal else 0, param
+        )
         self._check_ids(params.stop_token_ids, "stop_token_ids")
         self._check_ids(params.logit_bias, "logit_bias")
         if params.stop and not self.tokenizer:
             raise RequestError("the checkpoint has no tokenizer: use stop_token_ids", "stop")
-        longest = self.limits.max_seq_len
+        longest = self.capacity.max_seq_len
         max_tokens = params.max_tokens or longest
         if params.min_tokens > max_tokens:
             raise RequestError(f"min_tokens must be at most {max_tokens}", "min_tokens")
         end_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.eos_ids)
-        tokens, images = self.images.place(tokens, album, param) if album else (tokens, [])
+        tokens, images = (
+            self.images.place(tokens, multimodal, param) if multimodal else (tokens, [])
+        )
         seed = secrets.token_hex() if params.seed is None else params.seed
         requests = [
             Request(
@@ -113,7 +117,7 @@ class Engine:
             )
             for choice in range(params.n)
         ]
-        for request in requests if self.limits.snapshots else ():
+        for request in requests if self.capacity.snapshots else ():
             request.page_keys(len(tokens))  # here, so that no step waits for the hashing
         return requests
 
@@ -134,15 +138,17 @@ class Engine:
             raise GenerationError(f"the engine {state}")
         self.in_step = True
         with self.worker.on_device():
-            plan, seats = self.scheduler.schedule()
-            owners = zip(plan.contexts, (seat.request for seat in seats), strict=False)
+            plan, seqs = self.scheduler.schedule()
+            owners = zip(plan.contexts, (seq.request for seq in seqs), strict=False)
             images, failures = image_rows(owners, self.worker.encode_image)
             for request in failures:
                 self.abort(request)
             launch = self._speculate if plan.width > 1 else self._run
-            results = launch(replace(plan, images=images), seats) if seats else self._land()
+            results = (
+                launch(replace(plan, images=images), seqs) if seqs else self._process_outputs()
+            )
             if self.options.disable_overlap_scheduler:
-                results += self._land()
+                results += self._process_outputs()
         self.in_step = False
         if time.monotonic() > self._reported[0] + _REPORT_SECONDS:
             self._report()
@@ -150,7 +156,7 @@ class Engine:
 
     def close(self) -> None:
         if not self._closed:
-            self._closed, self._flight = True, None
+            self._closed, self._inflight = True, None
             atexit.unregister(self.close)
             self._report()
             if self.in_step:
@@ -158,50 +164,50 @@ class Engine:
             else:
                 self.worker.close()
 
-    def _run(self, plan: Plan, seats: list[Seat]) -> Results:
+    def _run(self, plan: SchedulerOutput, seqs: list[RunningRequest]) -> Results:
         logits = self.worker.run(plan)
         # Grammars and penalties need the last token, so sampling is queued only after this.
-        results, requests = self._land(), self._generating(seats)
-        choice = choose(logits, [Turn(request) if request else None for request in requests])
-        self._flight = _Flight(plan, seats, Sample(choice, requests))
+        results, requests = self._process_outputs(), self._generating(seqs)
+        choice = choose(logits, [SamplingRow(request) if request else None for request in requests])
+        self._inflight = InflightStep(plan, seqs, AsyncOutput(choice, requests))
         self.worker.keep(choice.tokens)
         return results
 
-    def _speculate(self, plan: Plan, seats: list[Seat]) -> Results:
+    def _speculate(self, plan: SchedulerOutput, seqs: list[RunningRequest]) -> Results:
         results: Results = []
 
-        def steer(drafted: Download, logits: Tensor) -> Choice:
+        def guide(drafted: Download, logits: Tensor) -> SamplerOutput:
             """Runs while the target verifies."""
-            results.extend(self._land())
-            pairs = zip(self._generating(seats), drafted.wait()[0].tolist(), strict=False)
+            results.extend(self._process_outputs())
+            pairs = zip(self._generating(seqs), drafted.wait()[0].tolist(), strict=False)
             rows = range(1, 1 + plan.width)
-            turns = [Turn(r, ids[1:row]) if r else None for r, ids in pairs for row in rows]
+            turns = [SamplingRow(r, ids[1:row]) if r else None for r, ids in pairs for row in rows]
             return choose(logits, turns)
 
-        plan = replace(plan, cycle=choosing_for([seat.request for seat in seats]))
-        if plan.cycle is Choosing.SAMPLED:
-            ahead = zip(seats, plan.generations, strict=True)
-            plan = replace(plan, draws=[draws_ahead(seat.request, row.end) for seat, row in ahead])
-        choice, kept = self.worker.speculate(plan, steer)
-        sample = Sample(choice, [seat.request for seat in seats], plan.width, kept)
-        results += self._land()
-        self._flight = _Flight(plan, seats, sample)
+        plan = replace(plan, cycle=sampling_mode([seq.request for seq in seqs]))
+        if plan.cycle is SamplingMode.SAMPLED:
+            ahead = zip(seqs, plan.generations, strict=True)
+            plan = replace(plan, draws=[draws_ahead(seq.request, row.end) for seq, row in ahead])
+        choice, kept = self.worker.speculate(plan, guide)
+        sample = AsyncOutput(choice, [seq.request for seq in seqs], plan.width, kept)
+        results += self._process_outputs()
+        self._inflight = InflightStep(plan, seqs, sample)
         return results
 
-    def _generating(self, seats: list[Seat]) -> list[Request | None]:
+    def _generating(self, seqs: list[RunningRequest]) -> list[Request | None]:
         holds = self.scheduler.holds
-        return [seat.request if holds(seat) and not seat.prefilling else None for seat in seats]
+        return [seq.request if holds(seq) and not seq.prefilling else None for seq in seqs]
 
-    def _land(self) -> Results:
-        flight, self._flight = self._flight, None
-        if flight is None:
+    def _process_outputs(self) -> Results:
+        step, self._inflight = self._inflight, None
+        if step is None:
             return []
         results: Results = []
-        for index, (row, seat) in enumerate(zip(flight.plan.rows, flight.seats, strict=True)):
-            if not self.scheduler.holds(seat):
+        for index, (row, seq) in enumerate(zip(step.plan.rows, step.seqs, strict=True)):
+            if not self.scheduler.holds(seq):
                 continue
-            request, failed, ended = seat.request, False, False
-            for result in flight.sample.results(index):
+            request, failed, ended = seq.request, False, False
+            for result in step.sample.results(index):
                 if isinstance(result, Token):
                     result = append_token(request, result)
                     ended = bool(result.finish_reason)
@@ -211,8 +217,8 @@ class Engine:
                 if ended:
                     break
             if not failed:
-                is_prompt = index < len(flight.plan.contexts)
-                self.scheduler.commit(seat, row.end if is_prompt else len(request.tokens) - 1)
+                is_prompt = index < len(step.plan.contexts)
+                self.scheduler.commit(seq, row.end if is_prompt else len(request.tokens) - 1)
             if failed or ended:
                 self.abort(request)
         return results
@@ -225,10 +231,10 @@ class Engine:
 
     def _prompt_ids(self, prompt: str | Iterable[int], growth: int, param: str) -> list[int]:
         """`growth` is how many tokens the prompt gains when its images are expanded."""
-        most = self.limits.max_seq_len - 1
+        most = self.capacity.max_seq_len - 1
         rule = f"max_seq_len is {most + 1}, and the reply needs at least one"
-        if not self.options.enable_chunked_prefill and self.limits.max_num_tokens < most:
-            most = self.limits.max_num_tokens
+        if not self.options.enable_chunked_prefill and self.capacity.max_num_tokens < most:
+            most = self.capacity.max_num_tokens
             rule = f"max_num_tokens is {most}, and enable_chunked_prefill is off"
         if not isinstance(prompt, str):
             tokens = self._check_ids(prompt, param)
@@ -264,26 +270,26 @@ class Engine:
         return frozenset(t for t in ids if isinstance(t, int) and 0 <= t < self.config.vocab_size)
 
     def _summary(self, deployment: Deployment) -> str:
-        worker, limits, ranks = self.worker, self.limits, self.worker.ranks
+        worker, capacity, ranks = self.worker, self.capacity, self.worker.ranks
         device, ops = "cpu", "torch references"
         if deployment.arch != "cpu":
             name, used = torch.cuda.get_device_name(ranks.device), torch.cuda.memory_allocated()
             device = f"{ranks.device} ({name}, {deployment.arch}, {used / 1e9:.1f} GB in use)"
             sizes = worker.graphs.sizes()
             ops = f"kernels, in CUDA graphs at batch sizes {sizes}" if sizes else "kernels"
-        states = limits.slots + limits.snapshots
-        size = limits.pages * worker.layout.page_bytes + states * worker.layout.slot_bytes
-        reuse = f"on, with {limits.snapshots} snapshots" if limits.snapshots else "off"
+        states = capacity.slots + capacity.snapshots
+        size = capacity.pages * worker.layout.page_bytes + states * worker.layout.slot_bytes
+        reuse = f"on, with {capacity.snapshots} snapshots" if capacity.snapshots else "off"
         overlap = "off" if self.options.disable_overlap_scheduler else "on"
         drafter = ""
-        if limits.drafting:
-            drafter = f"  {deployment.drafter}, for up to {limits.drafting.requests} requests\n"
+        if capacity.drafting:
+            drafter = f"  {deployment.drafter}, for up to {capacity.drafting.requests} requests\n"
         return (
             f"  target {worker.name} on {device} in {deployment.dtype}, {ranks.description}, "
             f"running {ops}\n{drafter}"
-            f"  cache of {limits.pages * TOKENS_PER_PAGE} tokens and {states} KDA states, "
+            f"  cache of {capacity.pages * TOKENS_PER_PAGE} tokens and {states} KDA states, "
             f"{size / 1e9:.2f} GB a rank; prefix reuse {reuse}\n"
-            f"  max_seq_len {limits.max_seq_len}, max_batch_size {limits.slots}, "
-            f"max_num_tokens {limits.max_num_tokens}; overlap scheduler {overlap}\n"
+            f"  max_seq_len {capacity.max_seq_len}, max_batch_size {capacity.slots}, "
+            f"max_num_tokens {capacity.max_num_tokens}; overlap scheduler {overlap}\n"
             f"  prompts are {'text or token ids' if self.tokenizer else 'token ids: no tokenizer'}"
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import ImageRows
-from kimi_k3_vl.chat.images.inputs import Album
+from kimi_k3_vl.chat.images.inputs import MultimodalInputs
 from kimi_k3_vl.chat.images.preprocess import Preprocessor
 from kimi_k3_vl.chat.images.sources import ImageSources
 from kimi_k3_vl.config.model import ModelConfig
@@ -17,7 +17,7 @@ from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.config.vision import VisionConfig
 from kimi_k3_vl.errors import ConfigError, GenerationError, RequestError
 from kimi_k3_vl.runner.request import PlacedImage, Request
-from kimi_k3_vl.runner.scheduler.output import Row
+from kimi_k3_vl.runner.scheduler.output import ScheduledRequest
 
 logger = logging.getLogger(__name__)
 
@@ -42,20 +42,20 @@ class ImageIntake:
         else:
             self._preprocessor = Preprocessor(vision.patch, *vision.patch_limits(directory))
 
-    def album(self) -> Album:
-        return Album(self._preprocessor, self._sources)
+    def multimodal(self) -> MultimodalInputs:
+        return MultimodalInputs(self._preprocessor, self._sources)
 
     def place(
-        self, tokens: list[int], album: Album, param: str
+        self, tokens: list[int], multimodal: MultimodalInputs, param: str
     ) -> tuple[list[int], list[PlacedImage]]:
         """Decodes the images, and repeats each one's placeholder once for each of its tokens."""
-        if (count := sum(token == self._placeholder for token in tokens)) != len(album):
+        if (count := sum(token == self._placeholder for token in tokens)) != len(multimodal):
             raise RequestError(
                 f"the prompt needs one placeholder (id {self._placeholder}) for each of its "
-                f"{len(album)} images, but has {count}",
+                f"{len(multimodal)} images, but has {count}",
                 param,
             )
-        pictures = iter(album.decode())
+        pictures = iter(multimodal.decode())
         expanded: list[int] = []
         placed: list[PlacedImage] = []
         for token in tokens:
@@ -71,7 +71,7 @@ class ImageIntake:
 
 
 def image_rows(
-    contexts: Iterable[tuple[Row, Request]], encode: Callable[[Tensor], Tensor]
+    contexts: Iterable[tuple[ScheduledRequest, Request]], encode: Callable[[Tensor], Tensor]
 ) -> tuple[ImageRows | None, dict[Request, GenerationError]]:
     """A step's embeddings, on the CPU, and the requests whose images did not fit in memory.
 

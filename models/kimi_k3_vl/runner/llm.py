@@ -87,10 +87,10 @@ class LLM:
         )
         groups = []
         for (prompt, images), settings in zip(prompts, params, strict=True):
-            album = self.engine.images.album()
+            multimodal = self.engine.images.multimodal()
             for image in images:
-                album.add(image)
-            groups.append(self.engine.prepare(prompt, settings, album))
+                multimodal.add(image)
+            groups.append(self.engine.prepare(prompt, settings, multimodal))
         results = self._outputs(
             [text if isinstance(text, str) else None for text, _ in prompts], groups
         )

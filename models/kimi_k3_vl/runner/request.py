@@ -57,7 +57,7 @@ class SamplingParams:
 
 
 class TokenConstraint(Protocol):
-    """Limits what one request may generate. An exception from it fails that request alone."""
+    """Capacity what one request may generate. An exception from it fails that request alone."""
 
     def mask(self, logits: Tensor) -> None:
         """Set the forbidden entries of `logits`, fp32 [vocab] on the model's device, to -inf.

@@ -38,7 +38,7 @@ def create_app(service: Service, api_key: str | None = None) -> FastAPI:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "kimi-k3",
-        "max_model_len": service.thread.engine.limits.max_seq_len,
+        "max_model_len": service.thread.engine.capacity.max_seq_len,
     }
 
     @app.get("/health")

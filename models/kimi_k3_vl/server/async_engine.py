@@ -71,7 +71,7 @@ class EngineThread:
     def check_room(self) -> None:
         if self.failure:
             raise ApiError(503, str(self.failure))
-        if len(self._open) >= self.engine.limits.slots + self._max_queue_size:
+        if len(self._open) >= self.engine.capacity.slots + self._max_queue_size:
             self.metrics.refused.inc()
             message = f"the queue of {self._max_queue_size} requests is full; try again later"
             raise ApiError(429, message, code="queue_full")

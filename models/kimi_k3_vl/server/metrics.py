@@ -61,13 +61,13 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """The engine's own counts, read while it runs."""
-        scheduler, limits = self._engine.scheduler, self._engine.limits
+        scheduler, capacity = self._engine.scheduler, self._engine.capacity
         for name, meaning, value in (
             ("requests_waiting", "Requests in the queue", len(scheduler.waiting)),
             ("requests_running", "Requests that hold a slot", len(scheduler.running)),
-            ("slots", "The most requests that run at once", limits.slots),
-            ("pages", "MLA pages in the cache", limits.pages),
-            ("pages_used", "Pages that requests hold", limits.pages - len(scheduler.pages.free)),
+            ("slots", "The most requests that run at once", capacity.slots),
+            ("pages", "MLA pages in the cache", capacity.pages),
+            ("pages_used", "Pages that requests hold", capacity.pages - len(scheduler.pages.free)),
             ("pages_reusable", "Pages that a prompt could reuse", len(scheduler.pages.by_key)),
             ("snapshots", "KDA states that a prompt could reuse", len(scheduler.snapshots.by_key)),
         ):
@@ -75,7 +75,7 @@ class Metrics(Collector):
         yield CounterMetricFamily(
             "kimi_k3_preemptions", "Times that a request gave up its pages", scheduler.preemptions
         )
-        if limits.drafting:
+        if capacity.drafting:
             tally = scheduler.acceptance
             for name, meaning, value in (
                 ("draft_cycles", "Times that one request's drafts were verified", tally.cycles),

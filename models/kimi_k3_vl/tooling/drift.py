@@ -32,7 +32,9 @@ class Copy:
         if constant(source / "__init__.py", "ORIGINAL") is not None:
             raise ValueError(f"{path}: ORIGINAL is {original!r}, which is itself a copy")
         if not isinstance(omitted, tuple | list) or not all(isinstance(n, str) for n in omitted):
-            raise ValueError(f'{path}: OMITTED must be a tuple of names, as in ("spec_worker.py",)')
+            raise ValueError(
+                f'{path}: OMITTED must be a tuple of names, as in ("decode_drafter.py",)'
+            )
         return cls(directory, source, tuple(f"{name.removesuffix('.py')}.py" for name in omitted))
 
     @property

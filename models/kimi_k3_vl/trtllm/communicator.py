@@ -36,5 +36,5 @@ class HostCommunicator:
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return peer_memory.connect(inbox, self.rank, mpi_allgather)
 
-    def hand_over(self) -> None:
+    def yield_rank(self) -> None:
         """Each rank has a process and a stream to itself."""

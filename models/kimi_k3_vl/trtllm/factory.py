@@ -16,7 +16,7 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE, settings
-from kimi_k3_vl.trtllm.model import Shell
+from kimi_k3_vl.trtllm.model import TrtllmModel
 
 
 class _Factory:
@@ -45,7 +45,7 @@ class _Factory:
             _require_agreement(f"{target or 'the built-in model'} (modeling_v2 is {mode})")
         if target and deployment:
             logger.info(f"kimi-k3: rank {mapping.rank} runs the target {target}")
-            return Shell(model_config, deployment, routing.target_class(target))
+            return TrtllmModel(model_config, deployment, routing.target_class(target))
         if mode == "require":
             raise ConfigError(f"modeling_v2 is require, and routing found:\n{refusal}")
         if mode == "auto":

@@ -28,7 +28,7 @@ from kimi_k3_vl.weights.synthetic import SyntheticWeights
 _TEXT_PREFIX = "language_model."
 
 
-class Shell(DecoderModelForCausalLM):
+class TrtllmModel(DecoderModelForCausalLM):
     """The host constructs this on the meta device, so the target is built with its weights.
 
     The target computes the logits, and images go through the host's own vision tower.

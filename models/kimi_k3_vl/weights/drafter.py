@@ -45,22 +45,22 @@ class DrafterShard:
         self._config, self._source, self._comm, self._like = config, source, comm, like
         self._shapes = dict(config.tensors())
 
-    def whole(self, name: str, *index: slice) -> Tensor:
+    def replicated(self, name: str, *index: slice) -> Tensor:
         shape = self._shapes[f"{name}.weight"]
         tensor = self._source.read(f"{name}.weight", shape, self._like.device, index=index)
         return tensor.to(self._like.dtype)
 
-    def share(self, name: str, axis: int = 0) -> Tensor:
+    def shard_padded(self, name: str, axis: int = 0) -> Tensor:
         lengths = {name: self._shapes[f"{name}.weight"][axis]}
-        return read_share(self.whole, lengths, axis, self._comm.rank, self._comm.size)
+        return read_share(self.replicated, lengths, axis, self._comm.rank, self._comm.size)
 
-    def heads(self, name: str, axis: int = 0) -> Tensor:
+    def shard_heads(self, name: str, axis: int = 0) -> Tensor:
         """Neighbouring ranks hold the same head if there are fewer heads than ranks."""
         dim, ranks = self._config.head_dim, self._comm.size
         heads = self._shapes[f"{name}.weight"][axis] // dim
         first = self._comm.rank * heads // ranks
         part = slice(first * dim, (first + max(1, heads // ranks)) * dim)
-        return self.whole(name, *[slice(None)] * axis, part)
+        return self.replicated(name, *[slice(None)] * axis, part)
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,10 @@ class DrafterLayer:
     @classmethod
     def load(cls, shard: DrafterShard, name: str) -> "DrafterLayer":
         return cls(
-            shard.whole(f"{name}.input_layernorm"),
-            torch.cat([shard.heads(f"{name}.self_attn.{part}_proj") for part in "qkv"]),
-            shard.heads(f"{name}.self_attn.o_proj", axis=1),
-            shard.whole(f"{name}.post_attention_layernorm"),
-            torch.cat([shard.share(f"{name}.mlp.{part}_proj") for part in ("gate", "up")]),
-            shard.share(f"{name}.mlp.down_proj", axis=1),
+            shard.replicated(f"{name}.input_layernorm"),
+            torch.cat([shard.shard_heads(f"{name}.self_attn.{part}_proj") for part in "qkv"]),
+            shard.shard_heads(f"{name}.self_attn.o_proj", axis=1),
+            shard.replicated(f"{name}.post_attention_layernorm"),
+            torch.cat([shard.shard_padded(f"{name}.mlp.{part}_proj") for part in ("gate", "up")]),
+            shard.shard_padded(f"{name}.mlp.down_proj", axis=1),
         )

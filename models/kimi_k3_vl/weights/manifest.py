@@ -41,9 +41,9 @@ def _weight(name: str, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Entr
     return f"{name}.weight", shape, dtype
 
 
-def _attn_res(site: str, norm: str, hidden: int) -> Iterator[Entry]:
-    yield _weight(f"{site}_norm", hidden)
-    yield _weight(f"{site}_proj", 1, hidden)
+def _attn_res(blend: str, norm: str, hidden: int) -> Iterator[Entry]:
+    yield _weight(f"{blend}_norm", hidden)
+    yield _weight(f"{blend}_proj", 1, hidden)
     yield _weight(norm, hidden)
 
 

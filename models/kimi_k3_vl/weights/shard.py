@@ -39,20 +39,20 @@ class Shard:
         groups = _part(self.config.expert_width // MX_GROUP, rank // moe_ep, moe_tp)
         self._expert_slice = range(groups.start * MX_GROUP, groups.stop * MX_GROUP)
 
-    def whole(self, name: str, *index: slice) -> Tensor:
+    def replicated(self, name: str, *index: slice) -> Tensor:
         name = self.config.tensor_prefix + name
         shape, stored = self._table[name]
         tensor = self._source.read(name, shape, self.device, stored, index)
         return self._progress.count(tensor.to(self.dtype) if stored == torch.bfloat16 else tensor)
 
-    def heads(self, name: str, axis: int = 0) -> Tensor:
+    def shard_heads(self, name: str, axis: int = 0) -> Tensor:
         """This rank's heads, along an axis that the ranks divide exactly."""
         part = _part(self._length(name, axis), self.rank, self.size)
-        return self.whole(name, *[slice(None)] * axis, slice(part.start, part.stop))
+        return self.replicated(name, *[slice(None)] * axis, slice(part.start, part.stop))
 
-    def share(self, *names: str, axis: int = 0) -> Tensor:
+    def shard_padded(self, *names: str, axis: int = 0) -> Tensor:
         lengths = {name: self._length(name, axis) for name in names}
-        return read_share(self.whole, lengths, axis, self.rank, self.size)
+        return read_share(self.replicated, lengths, axis, self.rank, self.size)
 
     def read_experts(self, name: str) -> Experts:
         latent, width = self.config.latent_size, self.config.expert_width

@@ -3,7 +3,7 @@ from PIL import Image
 
 from kimi_k3_vl.chat.fields import Field
 from kimi_k3_vl.chat.images import inputs
-from kimi_k3_vl.chat.images.inputs import Album
+from kimi_k3_vl.chat.images.inputs import MultimodalInputs
 from kimi_k3_vl.chat.images.preprocess import Preprocessor
 from kimi_k3_vl.chat.images.sources import ImageSources
 from kimi_k3_vl.errors import RequestError
@@ -11,10 +11,10 @@ from tests.chat.support import data_url, image_bytes, png_declaring
 
 
 def album_of(*sources):
-    album = Album(Preprocessor(14, 65536, 512), ImageSources())
+    multimodal = MultimodalInputs(Preprocessor(14, 65536, 512), ImageSources())
     for index, source in enumerate(sources):
-        album.add(Field(source, f"images[{index}]"))
-    return album
+        multimodal.add(Field(source, f"images[{index}]"))
+    return multimodal
 
 
 def test_a_url_a_path_bytes_and_a_pillow_image_give_the_same_picture(tmp_path):
@@ -25,10 +25,10 @@ def test_a_url_a_path_bytes_and_a_pillow_image_give_the_same_picture(tmp_path):
 
 
 def test_tokens_are_counted_before_an_image_is_decoded():
-    album = album_of(png_declaring(280, 56)[:45])
-    assert album.num_tokens == 20
+    multimodal = album_of(png_declaring(280, 56)[:45])
+    assert multimodal.num_tokens == 20
     with pytest.raises(RequestError, match=r"images\[0\]: the image cannot be decoded"):
-        album.decode()
+        multimodal.decode()
 
 
 def test_the_image_that_passes_a_limit_of_the_request_is_named(monkeypatch):

@@ -26,7 +26,7 @@ def test_every_push_has_arrived_after_a_hand_over():
         inbox = torch.zeros(1, comm.size, 1)
         for peer, outbox in enumerate(comm.connect(inbox)):
             outbox.fill_(10 * comm.rank + peer)
-        comm.hand_over()
+        comm.yield_rank()
         return inbox.flatten().tolist()
 
     assert InProcessRanks(3, CPU).run(work) == [[0, 10, 20], [1, 11, 21], [2, 12, 22]]
@@ -37,10 +37,10 @@ def test_an_exception_names_its_rank_and_unwinds_the_others():
 
     def work(comm):
         try:
-            comm.hand_over()
+            comm.yield_rank()
             if comm.rank == 1:
                 raise KeyError("lost")
-            comm.hand_over()
+            comm.yield_rank()
         finally:
             unwound.append(comm.rank)
 
@@ -54,5 +54,5 @@ def test_an_exception_names_its_rank_and_unwinds_the_others():
     [(lambda comm: comm.all_gather(torch.ones(2)), "all_gather of"), (lambda comm: 0, "the end")],
 )
 def test_ranks_that_make_different_calls_are_an_error(other, message):
-    with pytest.raises(RuntimeError, match=f"rank 0 has reached hand_over, but rank 1 {message}"):
-        InProcessRanks(2, CPU).run(lambda comm: other(comm) if comm.rank else comm.hand_over())
+    with pytest.raises(RuntimeError, match=f"rank 0 has reached yield_rank, but rank 1 {message}"):
+        InProcessRanks(2, CPU).run(lambda comm: other(comm) if comm.rank else comm.yield_rank())

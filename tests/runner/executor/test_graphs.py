@@ -4,7 +4,7 @@ import torch
 
 from kimi_k3_vl.runner.executor import inputs
 from kimi_k3_vl.runner.llm import CompletionOutput
-from kimi_k3_vl.runner.scheduler.output import Limits, Plan, Row
+from kimi_k3_vl.runner.scheduler.output import Capacity, ScheduledRequest, SchedulerOutput
 from tests import oracle
 from tests.runner import support
 from tests.runner.support import assert_continues_as_the_oracle, fp32_llm, greedy, prompt_ids
@@ -13,7 +13,7 @@ from tests.runner.support import assert_continues_as_the_oracle, fp32_llm, greed
 def test_padded_replays_follow_their_requests_as_rows_move_and_pages_are_added():
     short, long = prompt_ids("tiny", "short"), prompt_ids("tiny", "long")
     with fp32_llm() as llm:
-        support.fake_graph(llm.engine.worker, Plan([], []).padded(4))
+        support.fake_graph(llm.engine.worker, SchedulerOutput([], []).padded(4))
         support.fill_with_nan(llm.engine.worker)
         plain = [llm.engine.prepare(short, greedy(count))[0] for count in (2, 8)]
         (led,) = llm.engine.prepare(long[:126], greedy(5))
@@ -28,13 +28,15 @@ def test_padded_replays_follow_their_requests_as_rows_move_and_pages_are_added()
 
 
 def test_a_page_table_is_uploaded_only_where_it_has_changed(monkeypatch):
-    buffers = inputs.Inputs(Limits(2, 9, 256, 2), page_stride=3, device=torch.device("cpu"))
+    buffers = inputs.Inputs(Capacity(2, 9, 256, 2), page_stride=3, device=torch.device("cpu"))
     uploads, staged = [], inputs.staged
     monkeypatch.setattr(inputs, "staged", lambda *args: uploads.append(args[0]) or staged(*args))
 
     def load(*tables):
         uploads.clear()
-        batch = buffers.load(Plan([], [Row([7], 0, 1, pages) for pages in tables]))
+        batch = buffers.load(
+            SchedulerOutput([], [ScheduledRequest([7], 0, 1, pages) for pages in tables])
+        )
         for row, pages in zip(batch.page_table.tolist(), tables, strict=True):
             assert row[: len(pages)] == [3 * page for page in pages]
         return uploads[1:]

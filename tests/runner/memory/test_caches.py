@@ -6,7 +6,7 @@ from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.config.options import CudaGraphConfig, Options
 from kimi_k3_vl.runner.executor.graphs import graph_sizes
 from kimi_k3_vl.runner.memory.caches import CacheLayout
-from kimi_k3_vl.runner.scheduler.output import Limits
+from kimi_k3_vl.runner.scheduler.output import Capacity
 from tests import oracle
 
 CONFIG = ModelConfig.load(oracle.HERE / "heads128")
@@ -16,7 +16,7 @@ SLOT_BYTES = 2 * (2 * 128 * 128 * 4 + 3 * 2 * 128 * 3 * 2)
 
 def test_layers_are_interleaved_without_overlap_on_aligned_strides():
     layout = CacheLayout(Options(tensor_parallel_size=16).deployment(CONFIG, "cpu"))
-    caches = layout.allocate(Limits(2, 3, 192, 64), torch.device("cpu"))
+    caches = layout.allocate(Capacity(2, 3, 192, 64), torch.device("cpu"))
     views = []
     for cache in caches:
         if isinstance(cache, KdaCache):

@@ -21,7 +21,7 @@ from kimi_k3_vl.runner.executor.inputs import Inputs
 from kimi_k3_vl.runner.memory.caches import CacheLayout
 from kimi_k3_vl.runner.memory.footprint import Footprint
 from kimi_k3_vl.runner.memory.plan import MemoryPlan
-from kimi_k3_vl.runner.scheduler.output import Limits, Plan, Row
+from kimi_k3_vl.runner.scheduler.output import Capacity, ScheduledRequest, SchedulerOutput
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
 from tests.runner.memory.allocations import META, Allocations
@@ -54,7 +54,7 @@ def test_weights_slots_and_pages_are_exact(config, mapping, dtype):
     _, resident = build(KimiK3, deployment, rank=mapping.tp_size - 1)
     assert 0 <= resident - footprint.weights() <= COUNTERS
     with Allocations() as seen:
-        CacheLayout(deployment).allocate(Limits(3, 10, 640, 64, snapshots=2), META)
+        CacheLayout(deployment).allocate(Capacity(3, 10, 640, 64, snapshots=2), META)
     assert 0 <= seen.peak - (6 * footprint.slot() + 11 * footprint.page()) <= COUNTERS
 
 
@@ -68,11 +68,11 @@ def test_a_targets_workspaces_and_the_peak_of_a_chunk_are_bounded_closely(target
     model, resident = build(routing.target_class(target), deployment)
     assert resident - footprint.weights() == pytest.approx(footprint.workspaces(), rel=0.01)
     pages = list(range(1, 1 + pages_for(81920)))
-    limits = Limits(1, len(pages), 81920, 8192)
-    caches, inputs = layout.allocate(limits, META), Inputs(limits, layout.page_stride, META)
+    capacity = Capacity(1, len(pages), 81920, 8192)
+    caches, inputs = layout.allocate(capacity, META), Inputs(capacity, layout.page_stride, META)
 
     def peak(tokens, cached):
-        batch = inputs.load(Plan([Row([0] * tokens, cached, 1, pages)], []))
+        batch = inputs.load(SchedulerOutput([ScheduledRequest([0] * tokens, cached, 1, pages)], []))
         with Allocations() as seen:
             model.forward(batch, caches)
         return seen.peak
@@ -126,9 +126,9 @@ def test_an_engine_at_its_limits_stays_within_its_plan(tmp_path):
     with LLM(tmp_path, **options) as llm:
         params = SamplingParams(max_tokens=4, top_p=0.9, logprobs=5, ignore_eos=True)
         llm.generate([[1] * 16384, *[[2] * 8] * 31], params)
-        options, limits = llm.engine.options, llm.engine.limits
+        options, capacity = llm.engine.options, llm.engine.capacity
     deployment = options.deployment(ModelConfig.load(tmp_path), "sm_90")
     plan = MemoryPlan(tmp_path, options, deployment, 10**12)
     peak = torch.cuda.max_memory_reserved() - before
-    assert (plan.slots, plan.pages) == (limits.slots, limits.pages)
+    assert (plan.slots, plan.pages) == (capacity.slots, capacity.pages)
     assert peak <= sum(plan.parts.values()) <= 1.4 * peak

@@ -7,7 +7,7 @@ import torch
 
 from kimi_k3_vl import SamplingParams
 from kimi_k3_vl.errors import GenerationError
-from kimi_k3_vl.runner.sampling.sampler import Sample, Turn, choose
+from kimi_k3_vl.runner.sampling.sampler import AsyncOutput, SamplingRow, choose
 from tests.runner.support import make_request
 
 PROBABILITIES = [0.1, 0.4, 0.2, 0.3]
@@ -15,8 +15,8 @@ LOGITS = torch.tensor(PROBABILITIES).log() + 5
 
 
 def sample(logits, requests):
-    choice = choose(logits, [request and Turn(request) for request in requests])
-    results = Sample(choice, requests).results
+    choice = choose(logits, [request and SamplingRow(request) for request in requests])
+    results = AsyncOutput(choice, requests).results
     return [next(results(row), None) for row in range(len(requests))]
 
 

@@ -22,7 +22,7 @@ def llm():
     with fp32_llm(**REUSE) as llm:
         support.fill_with_nan(llm.engine.worker)
         yield llm
-        support.assert_all_free(llm.engine.scheduler, llm.engine.limits)
+        support.assert_all_free(llm.engine.scheduler, llm.engine.capacity)
 
 
 def cached(llm, prompt):

@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 
-from kimi_k3_vl.runner.scheduler.output import RESERVED, Drafting, Limits
+from kimi_k3_vl.runner.scheduler.output import RESERVED, Capacity, Drafting
 from kimi_k3_vl.runner.scheduler.scheduler import Scheduler
 from tests.runner.support import assert_all_free, make_request
 
 
 def scheduler_with(lengths, slots=4, pages=16, budget=64, chunked=True):
-    scheduler = Scheduler(Limits(slots, pages, pages * 64, budget), chunked)
+    scheduler = Scheduler(Capacity(slots, pages, pages * 64, budget), chunked)
     requests = [make_request(range(length)) for length in lengths]
     for request in requests:
         scheduler.add(request)
@@ -18,9 +18,9 @@ def scheduler_with(lengths, slots=4, pages=16, budget=64, chunked=True):
 
 def step(scheduler):
     """The lengths of the contexts, and the number of generation rows."""
-    plan, seats = scheduler.schedule()
-    for seat in seats:
-        seat.request.tokens += [] if seat.prefilling else [0]
+    plan, seqs = scheduler.schedule()
+    for seq in seqs:
+        seq.request.tokens += [] if seq.prefilling else [0]
     return [len(row.tokens) for row in plan.contexts], len(plan.generations)
 
 
@@ -64,9 +64,9 @@ class Machine:
     A cycle keeps a random number of rows, and writes rubbish where the rest would go.
     """
 
-    def __init__(self, limits, rng):
+    def __init__(self, capacity, rng):
         self.states, self.cache, self.carried = {}, {}, []
-        self.limits, self.rng = limits, rng
+        self.capacity, self.rng = capacity, rng
 
     def run(self, plan):
         """Each row's new tokens."""
@@ -93,13 +93,13 @@ class Machine:
         state += tuple(row.tokens if width == 1 else row.tokens[:1])
         tokens, rubbish = [next_token(state)], ()
         for _ in range(self.rng.randrange(width)):
-            if len(state) % 64 or not self.limits.snapshots:
+            if len(state) % 64 or not self.capacity.snapshots:
                 state += (tokens[-1],)
                 tokens.append(next_token(state))
         if width > 1:
-            rubbish = (None,) * (self.limits.drafting.reach - len(tokens))
+            rubbish = (None,) * (self.capacity.drafting.lookahead - len(tokens))
         for position, token in enumerate(state[row.cached :] + rubbish, row.cached):
-            assert position < self.limits.max_seq_len
+            assert position < self.capacity.max_seq_len
             self.cache[row.pages[position // 64], position % 64] = token
         self.states[row.slot] = state
         return tokens
@@ -109,25 +109,27 @@ def next_token(tokens):
     return hash(tuple(tokens)) % 1000
 
 
-def assert_accounted_for(scheduler, limits):
-    seats = scheduler.running.values()
-    slots = [seat.slot for seat in seats]
-    slots += [step.snapshot for seat in seats for step in seat.pending if step.snapshot]
+def assert_accounted_for(scheduler, capacity):
+    seqs = scheduler.running.values()
+    slots = [seq.slot for seq in seqs]
+    slots += [step.snapshot for seq in seqs for step in seq.pending if step.snapshot]
     slots += [*scheduler.slots.free, *scheduler.snapshots.free]
-    assert sorted(slots) == list(range(1, 1 + limits.slots + limits.snapshots))
-    pages = [*{page for seat in seats for page in seat.pages}, *scheduler.pages.free]
-    assert sorted(pages) == list(range(1, 1 + limits.pages))
+    assert sorted(slots) == list(range(1, 1 + capacity.slots + capacity.snapshots))
+    pages = [*{page for seq in seqs for page in seq.pages}, *scheduler.pages.free]
+    assert sorted(pages) == list(range(1, 1 + capacity.pages))
 
 
-@pytest.mark.parametrize("drafting", [None, Drafting(rows=8, reach=11, requests=3, threshold=4)])
+@pytest.mark.parametrize(
+    "drafting", [None, Drafting(rows=8, lookahead=11, requests=3, threshold=4)]
+)
 @pytest.mark.parametrize("seed", range(24))
 def test_under_random_load_every_row_finds_its_own_history_and_everything_is_freed(seed, drafting):
     rng = random.Random(seed)
     chunked, overlap, snapshots = seed % 2 == 0, seed % 8 < 6, (0, 2, 8)[seed % 3]
     budget = rng.choice([24 if drafting else 7, 70, 300]) if chunked else 200
-    limits = Limits(4, 5, 256, budget, snapshots, drafting)
-    scheduler, machine = Scheduler(limits, chunked), Machine(limits, rng)
-    requests, flight = [], []
+    capacity = Capacity(4, 5, 256, budget, snapshots, drafting)
+    scheduler, machine = Scheduler(capacity, chunked), Machine(capacity, rng)
+    requests, step = [], []
 
     def arrive():
         earlier = rng.choice(requests[-4:]).tokens if requests else []
@@ -135,38 +137,38 @@ def test_under_random_load_every_row_finds_its_own_history_and_everything_is_fre
             0, 70
         )
         tokens = tokens[:200] or [1]
-        max_len = min(len(tokens) + rng.randint(1, 100), limits.max_seq_len)
+        max_len = min(len(tokens) + rng.randint(1, 100), capacity.max_seq_len)
         requests.append(make_request(tokens, max_len))
         scheduler.add(requests[-1])
 
     def land():
-        for row, seat, tokens, is_sampled in flight:
-            if scheduler.holds(seat):
-                known = seat.request.tokens
-                for token in tokens[: seat.request.max_len - len(known)] if is_sampled else ():
+        for row, seq, tokens, is_sampled in step:
+            if scheduler.holds(seq):
+                known = seq.request.tokens
+                for token in tokens[: seq.request.max_len - len(known)] if is_sampled else ():
                     assert token == next_token(known)
                     known.append(token)
-                scheduler.commit(seat, len(known) - 1 if is_sampled else row.end)
-                if len(seat.request.tokens) == seat.request.max_len:
-                    scheduler.remove(seat.request)
-        flight.clear()
+                scheduler.commit(seq, len(known) - 1 if is_sampled else row.end)
+                if len(seq.request.tokens) == seq.request.max_len:
+                    scheduler.remove(seq.request)
+        step.clear()
 
     while len(requests) < 30 or not scheduler.idle:
         if len(requests) < 30 and (scheduler.idle or rng.random() < 0.05):
             arrive()
-        plan, seats = scheduler.schedule()
-        assert seats or flight
-        assert sum(len(row.tokens) for row in plan.rows) <= limits.max_num_tokens
+        plan, seqs = scheduler.schedule()
+        assert seqs or step
+        assert sum(len(row.tokens) for row in plan.rows) <= capacity.max_num_tokens
         assert all(len(row.tokens) == plan.width and row.cached for row in plan.generations)
-        tokens = machine.run(plan) if seats else []
+        tokens = machine.run(plan) if seqs else []
         land()
-        flight += zip(plan.rows, seats, tokens, [not s.prefilling for s in seats], strict=True)
+        step += zip(plan.rows, seqs, tokens, [not s.prefilling for s in seqs], strict=True)
         if not overlap:
             land()
         if rng.random() < 0.01 and not scheduler.idle:
             scheduler.remove(rng.choice([*scheduler.running, *scheduler.waiting]))
-        assert_accounted_for(scheduler, limits)
-    assert_all_free(scheduler, limits)
+        assert_accounted_for(scheduler, capacity)
+    assert_all_free(scheduler, capacity)
     assert scheduler.preemptions
     assert bool(scheduler.acceptance.accepted) == bool(drafting)
     assert any(request.cached_tokens for request in requests) == bool(snapshots)

@@ -12,7 +12,7 @@ from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.errors import ConfigError, GenerationError
 from kimi_k3_vl.ops.spec.accept import accept
 from kimi_k3_vl.runner.sampling.sampler import draw_ahead, draws_ahead
-from kimi_k3_vl.runner.scheduler.output import Choosing, Plan
+from kimi_k3_vl.runner.scheduler.output import SamplingMode, SchedulerOutput
 from tests import oracle
 from tests.oracle import drafters
 from tests.runner import support
@@ -58,7 +58,7 @@ def test_the_target_gives_the_oracles_tokens_and_logits_in_narrow_and_wide_cycle
 ):
     support.write_script(script, SHORT + GREEDY, wrong={15})
     with speculating(**support.target_options("tp16_moetp4ep4")) as llm:
-        assert type(llm.engine.worker.cycles._parts[0].drafter).__name__ == "SpecWorker"
+        assert type(llm.engine.worker.spec_decoder._parts[0].drafter).__name__ == "DecodeDrafter"
         alone = reply(llm, max_tokens=12)
         first, second = llm.generate([SHORT, SHORT + GREEDY[:4]], greedy(9))
     assert (alone.token_ids, alone.acceptance.cycles) == (GREEDY[:12], 2)
@@ -66,16 +66,16 @@ def test_the_target_gives_the_oracles_tokens_and_logits_in_narrow_and_wide_cycle
     assert second.outputs[0].token_ids == GREEDY[4:13]
 
 
-def held(engine, seat):
+def held(engine, seq):
     """All that the caches hold for a request: a list of [rows, values]."""
-    caches, length, parts = engine.worker.caches[0], seat.committed, []
+    caches, length, parts = engine.worker.caches[0], seq.committed, []
     for cache in caches:
         if isinstance(cache, KdaCache):
-            parts += [cache.state[seat.slot].flatten(1), cache.conv[seat.slot].T]
+            parts += [cache.state[seq.slot].flatten(1), cache.conv[seq.slot].T]
         else:
-            pages = torch.tensor(seat.pages) * engine.worker.layout.page_stride + cache.page_offset
+            pages = torch.tensor(seq.pages) * engine.worker.layout.page_stride + cache.page_offset
             parts.append(cache.pages[pages].flatten(0, 1)[:length])
-    parts.append(caches.draft.pages[seat.pages].movedim(4, 1).flatten(0, 1)[:length].flatten(1))
+    parts.append(caches.draft.pages[seq.pages].movedim(4, 1).flatten(0, 1)[:length].flatten(1))
     return [part.clone() for part in parts]
 
 
@@ -90,26 +90,26 @@ def test_after_every_count_of_accepted_drafts_all_state_is_that_of_plain_decodin
             engine.add(requests[-1])
         for step in itertools.takewhile(lambda _: not scheduler.idle, itertools.count()):
             with monkeypatch.context() as patch:
-                allowed = make_room if drafts_in(step) else lambda seats: 1
+                allowed = make_room if drafts_in(step) else lambda seqs: 1
                 patch.setattr(scheduler, "_make_room_for_drafts", allowed)
                 counts = Counter(request for request, _ in engine.step())
-            for request, seat in scheduler.running.items():
-                yield request, seat, counts[request] if drafts_in(step) and step else None
+            for request, seq in scheduler.running.items():
+                yield request, seq, counts[request] if drafts_in(step) and step else None
 
     with speculating(
         drafting={"acceptance_length_threshold": 0}, disable_overlap_scheduler=True
     ) as llm:
         engine, scheduler, plain = llm.engine, llm.engine.scheduler, {}
-        for request, seat, _ in run([SHORT], lambda step: False):
-            tokens, plain[seat.committed] = request.tokens, held(engine, seat)
+        for request, seq, _ in run([SHORT], lambda step: False):
+            tokens, plain[seq.committed] = request.tokens, held(engine, seq)
         assert tokens[12:28] == GREEDY
         wrong = itertools.accumulate([3, 1, 7, 2, 9, 4, 1, 6, 5, 12, 3, 5], initial=12)
         support.write_script(script, tokens, set(wrong))
         support.fill_with_nan(engine.worker)
         seen = set()
-        for request, seat, count in run([tokens[:n] for n in (12, 13, 27)], lambda n: n % 6 != 5):
+        for request, seq, count in run([tokens[:n] for n in (12, 13, 27)], lambda n: n % 6 != 5):
             assert request.tokens == tokens[: len(request.tokens)]
-            for got, want in zip(held(engine, seat), plain[seat.committed], strict=True):
+            for got, want in zip(held(engine, seq), plain[seq.committed], strict=True):
                 oracle.assert_rows_within(got, want, oracle.FP32_LIMIT)
             seen.add(count)
     assert seen == {None, *range(1, 9)}
@@ -130,8 +130,8 @@ def test_every_kind_of_sampling_gives_plain_decodings_tokens_in_padded_graphs(sp
         wanted = [reply(llm, **each) for each in settings]
     with speculating("dflash") as llm:
         worker = llm.engine.worker
-        for choosing in Choosing:
-            support.fake_graph(worker, Plan([], [], width=8, cycle=choosing).padded(2))
+        for mode in SamplingMode:
+            support.fake_graph(worker, SchedulerOutput([], [], width=8, cycle=mode).padded(2))
         for each, want in zip(settings, wanted, strict=True):
             support.write_script(script, SHORT + want.token_ids, wrong={16})
             got = reply(llm, **each)
@@ -180,7 +180,7 @@ def test_nothing_after_an_end_inside_a_block_is_returned_or_counted(speculating,
         llm.run([request])
         assert request.constraint.tokens == GREEDY[4:]
         assert reply(llm, max_tokens=None).token_ids == GREEDY[:15]
-        support.assert_all_free(llm.engine.scheduler, llm.engine.limits)
+        support.assert_all_free(llm.engine.scheduler, llm.engine.capacity)
 
 
 def test_drafts_follow_chunked_prompts_with_images(speculating, script):
@@ -249,7 +249,7 @@ def test_a_request_that_turns_nan_in_a_cycle_fails_alone(speculating, script):
         _, error = (result for request, result in results if request is sick)
         assert isinstance(error, GenerationError) and "not finite" in str(error)
         assert sound.tokens == SHORT + GREEDY[:12]
-        support.assert_all_free(engine.scheduler, engine.limits)
+        support.assert_all_free(engine.scheduler, engine.capacity)
 
 
 @pytest.mark.parametrize(

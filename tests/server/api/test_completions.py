@@ -199,7 +199,7 @@ def test_a_client_that_leaves_frees_its_request(client, engine, monkeypatch, str
     assert added.wait(60)
     connection.close()
     assert aborted.wait(60)
-    assert_all_free(engine.scheduler, engine.limits)
+    assert_all_free(engine.scheduler, engine.capacity)
 
 
 def test_a_request_that_fails_gets_an_error_and_the_next_is_served(client, say):

@@ -14,7 +14,7 @@ MAX_IMAGES = 256
 MAX_TOTAL_PIXELS = 1 << 30
 
 
-class Album:
+class MultimodalInputs:
     """The images of one request. Their sizes are known before any of them is decoded."""
 
     def __init__(self, preprocessor: Preprocessor | None, sources: ImageSources) -> None:

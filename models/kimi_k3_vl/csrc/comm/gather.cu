@@ -16,9 +16,9 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const Arguments a) {
   *a.out.at(token, vector) = a.inbox.take(token, vector / each, vector % each);
 }
 
-void gather(TensorView parts, int patience_ms, TensorView out, bool pdl) {
+void gather(TensorView parts, int timeout_ms, TensorView out, bool pdl) {
   REQUIRE(parts.dtype() == out.dtype()) << "the inbox and the result differ in dtype";
-  const Inbox inbox{vectors_of(parts, "inbox", {-1, -1, -1}), patience_ms};
+  const Inbox inbox{vectors_of(parts, "inbox", {-1, -1, -1}), timeout_ms};
   const Arguments a{inbox,
                     vectors_of(out, "out", {inbox.tokens(), inbox.ranks() * int(parts.size(2))})};
   const dim3 blocks(inbox.tokens(), ceil_div(a.out.size[1], kThreads));

@@ -61,9 +61,9 @@ __global__ void __launch_bounds__(kThreads) push_kernel(const Arguments a) {
   await_predecessor();
 }
 
-void push(TensorView parts, int patience_ms, MaybeTensor ids, int first_local, int locals,
+void push(TensorView parts, int timeout_ms, MaybeTensor ids, int first_local, int locals,
           TensorView rows, TensorView offsets, bool scatter, bool pdl) {
-  const Inbox inbox{vectors_of(parts, "inbox", {-1, -1, -1}), patience_ms};
+  const Inbox inbox{vectors_of(parts, "inbox", {-1, -1, -1}), timeout_ms};
   REQUIRE(parts.dtype() == rows.dtype()) << "the inbox and the outbox differ in dtype";
   REQUIRE(inbox.ranks() == 1 || parts.dtype() == dtype_of<bf16>()) << "only bf16 can be summed";
   const Arguments a{inbox,

@@ -13,7 +13,7 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 from cutlass.cute.runtime import make_fake_tensor
 
-EMPTY = -(2**31)  # the marker of `lamport.cuh`
+SENTINEL = -(2**31)  # the marker of `lamport.cuh`
 _EVICT_FIRST = 0x12F0000000000000  # Weights are read once, so they should not displace anything.
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 
@@ -193,7 +193,7 @@ def push(
     when: Any,
 ) -> None:  # fmt: skip
     """Send 16 staged bytes to `place` in the inbox of each of this warp's peers."""
-    words = [choose(word == EMPTY, 0, word) for word in load(staged, 4, when=when)]
+    words = [choose(word == SENTINEL, 0, word) for word in load(staged, 4, when=when)]
     for i, offset in enumerate(offsets):
         store(place + offset, words, when & (i * warps + warp < peers), order=".relaxed.sys")
 

@@ -49,12 +49,12 @@ View<uint4, kAxes> vectors_of(TensorView tensor, const char* name, const int (&s
 
 struct Inbox {
   View<uint4, 3> parts;  // [tokens, ranks, vectors]
-  int patience_ms;       // 0 if the predecessor wrote all of it
+  int timeout_ms;       // 0 if the predecessor wrote all of it
 
   template <class T>
-  static Inbox of(TensorView tensor, int patience_ms, int tokens = -1, int width = -1) {
+  static Inbox of(TensorView tensor, int timeout_ms, int tokens = -1, int width = -1) {
     view<T>(tensor, "inbox", {tokens, -1, width});
-    return {vectors_of(tensor, "inbox", {-1, -1, -1}), patience_ms};
+    return {vectors_of(tensor, "inbox", {-1, -1, -1}), timeout_ms};
   }
 
   __host__ __device__ int tokens() const { return parts.size[0]; }
@@ -63,7 +63,7 @@ struct Inbox {
 
   // A consumer's first step. One that polls need not await its predecessor until it writes.
   __device__ void open() const {
-    if (!patience_ms) await_predecessor();
+    if (!timeout_ms) await_predecessor();
     release_successor();
   }
 
@@ -71,13 +71,13 @@ struct Inbox {
     const uint4* place = parts.at(token, rank, vector);
     uint4 v = load(place);
 #pragma unroll 1
-    for (Deadline deadline{patience_ms}; pending(v); deadline.check()) v = load(place);
+    for (Deadline deadline{timeout_ms}; pending(v); deadline.check()) v = load(place);
     return v;
   }
 
   __device__ uint4 take(int token, int rank, int vector) const {
     const uint4 v = read(token, rank, vector);
-    if (patience_ms) store_relaxed(parts.at(token, rank, vector), {kEmpty, kEmpty, kEmpty, kEmpty});
+    if (timeout_ms) store_relaxed(parts.at(token, rank, vector), {kEmpty, kEmpty, kEmpty, kEmpty});
     return v;
   }
 
@@ -87,7 +87,7 @@ struct Inbox {
     if (ranks() == 1) return read(token, 0, vector);
     const uint4* place = parts.at(token, 0, vector);
     const int stride = parts.stride[1];
-    Deadline deadline{patience_ms};
+    Deadline deadline{timeout_ms};
     await_predecessor();  // Spinning on this many words would slow this rank's own push.
     Eight total;
     int first = 0;
@@ -116,14 +116,14 @@ struct Inbox {
   __device__ void empty(int token, int vector) const {
     uint4* place = parts.at(token, 0, vector);
 #pragma unroll 4
-    for (int left = patience_ms ? ranks() : 0; left; --left, place += parts.stride[1]) {
+    for (int left = timeout_ms ? ranks() : 0; left; --left, place += parts.stride[1]) {
       store_relaxed(place, {kEmpty, kEmpty, kEmpty, kEmpty});
     }
   }
 
  private:
   struct Deadline {
-    int patience_ms, spins = 0;
+    int timeout_ms, spins = 0;
     uint64_t start = 0;
 
     __device__ void check() {
@@ -131,7 +131,7 @@ struct Inbox {
       uint64_t now;
       asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
       if (!start) start = now;
-      const bool every_rank_pushed_in_time = now - start < patience_ms * uint64_t{1000000};
+      const bool every_rank_pushed_in_time = now - start < timeout_ms * uint64_t{1000000};
       assert(every_rank_pushed_in_time);
     }
   };
@@ -146,7 +146,7 @@ struct Inbox {
   }
 
   __device__ bool pending(uint4 v) const {
-    return (patience_ms != 0) &
+    return (timeout_ms != 0) &
            ((v.x == kEmpty) | (v.y == kEmpty) | (v.z == kEmpty) | (v.w == kEmpty));
   }
 };

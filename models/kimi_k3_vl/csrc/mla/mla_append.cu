@@ -30,11 +30,11 @@ __global__ void __launch_bounds__(1024) mla_append_kernel(const Arguments a) {
     store16(out + column, column < normed ? x.normed(squares, normed, a.eps, weight) : raw);
 }
 
-void mla_append(TensorView parts, int patience_ms, TensorView q_norm, TensorView kv_norm,
+void mla_append(TensorView parts, int timeout_ms, TensorView q_norm, TensorView kv_norm,
                 double eps, TensorView pages, int page_offset, TensorView page_table,
                 TensorView kv_lens, TensorView q_a, bool pdl) {
   const int requests = q_a.size(0), q_rank = q_norm.size(0);
-  const Arguments a{Inbox::of<bf16>(parts, patience_ms, requests),
+  const Arguments a{Inbox::of<bf16>(parts, timeout_ms, requests),
                     Paging(pages, page_offset, page_table, kv_lens, requests),
                     view<bf16>(q_norm, "q_norm", {q_rank}),
                     view<bf16>(kv_norm, "kv_norm", {kLatent}),

@@ -17,7 +17,7 @@ __device__ uint4 activation(const Arguments& a, int token, int column) {
 }
 
 __global__ void __launch_bounds__(256, 2) latent_norm_kernel(const Arguments a) {
-  if (a.inbox.patience_ms) release_successor();
+  if (a.inbox.timeout_ms) release_successor();
   RowTeam team;
   const int latent = 8 * a.inbox.vectors(), share = a.norm.size[0], width = a.shared.size[1] / 2;
   const int column = team.column, stride = 8 * gridDim.x * blockDim.x;
@@ -63,18 +63,18 @@ __global__ void __launch_bounds__(128) latent_norm_kernel(const Arguments a) {
 
 }  // namespace many_rows
 
-void latent_norm(TensorView parts, int patience_ms, TensorView norm, int start, double eps,
+void latent_norm(TensorView parts, int timeout_ms, TensorView norm, int start, double eps,
                  TensorView shared, double gate_limit, double up_limit, TensorView out, bool pdl) {
   const int tokens = out.size(0), share = norm.size(0), width = shared.size(1) / 2;
   REQUIRE(share % 8 == 0 && width % 8 == 0) << "shares must be whole 16-byte vectors";
-  const Arguments a{Inbox::of<bf16>(parts, patience_ms, tokens),
+  const Arguments a{Inbox::of<bf16>(parts, timeout_ms, tokens),
                     view<bf16>(norm, "norm", {share}),
                     view<float>(shared, "shared", {tokens, 2 * width}),
                     view<bf16>(out, "out", {tokens, share + width}),
                     start,
                     float(eps),
                     {float(gate_limit), float(up_limit)}};
-  if (tokens > 64 && a.inbox.ranks() == 1 && !patience_ms) {
+  if (tokens > 64 && a.inbox.ranks() == 1 && !timeout_ms) {
     launch(many_rows::latent_norm_kernel, {dim3(ceil_div(tokens, 4)), 128}, out.device(), pdl, a);
   } else {
     launch(latent_norm_kernel, RowTeam::grid(parts.size(2), tokens), out.device(), pdl, a);

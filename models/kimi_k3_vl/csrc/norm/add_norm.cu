@@ -29,10 +29,10 @@ __global__ void __launch_bounds__(256, 2) add_norm_kernel(const Arguments a) {
   }
 }
 
-void add_norm(TensorView parts, int patience_ms, MaybeTensor residual, TensorView norm, double eps,
+void add_norm(TensorView parts, int timeout_ms, MaybeTensor residual, TensorView norm, double eps,
               TensorView out, bool pdl) {
   const int tokens = out.size(0), hidden = norm.size(0);
-  const Arguments a{Inbox::of<bf16>(parts, patience_ms, tokens, hidden),
+  const Arguments a{Inbox::of<bf16>(parts, timeout_ms, tokens, hidden),
                     view<bf16>(residual, "residual", {tokens, hidden}),
                     view<bf16>(out, "out", {tokens, hidden}), view<bf16>(norm, "norm", {hidden}),
                     float(eps)};

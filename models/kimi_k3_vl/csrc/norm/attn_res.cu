@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
   const uint4 norm = active && a.norm.data ? load16(a.norm.at(column)) : uint4{};
   auto score = [&](float squares, float dot) { return dot * rsqrtf(squares / hidden + a.eps); };
   RowTeam team;
-  if (!a.inbox.patience_ms) await_predecessor();
+  if (!a.inbox.timeout_ms) await_predecessor();
 
   for (int token = blockIdx.y; token < a.inbox.tokens(); token += gridDim.y) {
     const uint4 prefix = active && a.prefix.data ? load16(a.prefix.at(token, column)) : uint4{};
@@ -93,11 +93,11 @@ __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
   }
 }
 
-void attn_res(TensorView parts, int patience_ms, MaybeTensor prefix, TensorView snapshots,
+void attn_res(TensorView parts, int timeout_ms, MaybeTensor prefix, TensorView snapshots,
               TensorView query, MaybeTensor norm, double eps, MaybeTensor updated, TensorView out,
               MaybeTensor tap, bool tap_blend, int persistent_blocks, bool pdl) {
   const int tokens = out.size(0), hidden = query.size(0);
-  const Arguments a{Inbox::of<bf16>(parts, patience_ms, tokens, hidden),
+  const Arguments a{Inbox::of<bf16>(parts, timeout_ms, tokens, hidden),
                     view<bf16>(prefix, "prefix", {tokens, hidden}),
                     view<bf16>(updated, "updated", {tokens, hidden}),
                     view<bf16>(out, "out", {tokens, hidden}),

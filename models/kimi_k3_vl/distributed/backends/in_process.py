@@ -74,8 +74,8 @@ class _TurnTaker:
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return getcurrent().parent.switch(_Call(_connect, inbox))
 
-    def hand_over(self) -> None:
-        getcurrent().parent.switch(_Call(_hand_over))
+    def yield_rank(self) -> None:
+        getcurrent().parent.switch(_Call(_yield_rank))
 
 
 def _all_reduce(parts: list[Tensor]) -> list[Tensor]:
@@ -95,7 +95,7 @@ def _connect(inboxes: list[Tensor]) -> list[list[Tensor]]:
     return [[inbox[:, rank] for inbox in inboxes] for rank in range(len(inboxes))]
 
 
-def _hand_over(nothing: list[None]) -> list[None]:
+def _yield_rank(nothing: list[None]) -> list[None]:
     return nothing
 
 

@@ -39,7 +39,7 @@ class Loopback:
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return list(inbox.unbind(1))
 
-    def hand_over(self) -> None:
+    def yield_rank(self) -> None:
         """No other rank needs a turn."""
 
 

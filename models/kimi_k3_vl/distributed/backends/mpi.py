@@ -95,7 +95,7 @@ class MpiRanks:
         hosts = world.allgather(socket.gethostname())
         neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[world.rank]]
         self.device, self.ranks_per_device = torch.device("cpu"), len(neighbours)
-        self._comm = _HostCommunicator(world)
+        self._comm = _MpiCommunicator(world)
         if on_gpu:
             self._take_gpu(neighbours.index(world.rank), options)
         elif "OMP_NUM_THREADS" not in os.environ:
@@ -150,7 +150,7 @@ class MpiRanks:
         self._world.busy = False
 
 
-class _HostCommunicator:
+class _MpiCommunicator:
     """Collectives through MPI and host memory, so not for use in a CUDA graph."""
 
     def __init__(self, world: World) -> None:
@@ -174,11 +174,11 @@ class _HostCommunicator:
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return peer_memory.connect(inbox, self.rank, self._world.allgather)
 
-    def hand_over(self) -> None:
+    def yield_rank(self) -> None:
         """Each process has its own stream, so a wait does not hold up the others' pushes."""
 
 
-class _NcclCommunicator(_HostCommunicator):
+class _NcclCommunicator(_MpiCommunicator):
     def __init__(self, world: World, device: torch.device) -> None:
         super().__init__(world)
         hosts = world.allgather(socket.gethostname())

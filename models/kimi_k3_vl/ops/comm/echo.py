@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.ops.core.launch import run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 _SHIFT_BYTES = 128
 
@@ -34,7 +34,9 @@ class Echo(Op):
     def is_valid(self, x: Tensor, out: Tensor) -> None:
         require(out.is_contiguous(), "the output must be contiguous")
 
-    def example(self, draw: Draw, rows: int, width: int, dtype: torch.dtype) -> dict[str, Any]:
+    def example(
+        self, draw: RandomInputs, rows: int, width: int, dtype: torch.dtype
+    ) -> dict[str, Any]:
         out = draw.normal(16, rows, width, dtype=dtype)
         return {"x": draw.normal(rows, width, dtype=dtype), "out": out}
 

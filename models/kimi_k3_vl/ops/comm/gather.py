@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kimi_k3_vl.ops.comm.lamport import Inbox, example_inbox
 from kimi_k3_vl.ops.core.launch import run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 
 class Gather(Op):
@@ -22,7 +22,7 @@ class Gather(Op):
     def launch(self, inbox: Inbox) -> Tensor:
         tokens, ranks, width = inbox.parts.shape
         out = inbox.parts.new_empty(tokens, ranks * width)
-        run_cuda("gather", out.device, inbox.parts, inbox.patience_ms, out)
+        run_cuda("gather", out.device, inbox.parts, inbox.timeout_ms, out)
         return out
 
     def reference(self, inbox: Inbox) -> Tensor:
@@ -31,7 +31,7 @@ class Gather(Op):
     def is_valid(self, inbox: Inbox) -> None:
         require(len(inbox.parts), "there must be a token")
 
-    def example(self, draw: Draw, tokens: int, width: int, polled: bool) -> dict[str, Any]:
+    def example(self, draw: RandomInputs, tokens: int, width: int, polled: bool) -> dict[str, Any]:
         return {"inbox": example_inbox(draw.normal(tokens, 16, width, dtype=torch.float32), polled)}
 
 

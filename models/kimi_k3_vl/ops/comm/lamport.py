@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kimi_k3_vl.config.environment import peer_timeout_ms
 
-EMPTY = -(2**31)  # the word 0x80000000: a float32 -0.0, or the bfloat16 pair (0.0, -0.0)
+SENTINEL = -(2**31)  # the word 0x80000000: a float32 -0.0, or the bfloat16 pair (0.0, -0.0)
 
 
 def share_of(width: int, ranks: int) -> int:
@@ -17,14 +17,14 @@ def share_of(width: int, ranks: int) -> int:
     return -(-width // (8 * ranks)) * 8
 
 
-def arm(buffer: Tensor) -> Tensor:
-    buffer.view(torch.int32).fill_(EMPTY)
+def fill_sentinel(buffer: Tensor) -> Tensor:
+    buffer.view(torch.int32).fill_(SENTINEL)
     return buffer
 
 
-def without_marker(x: Tensor) -> Tensor:
+def without_sentinel(x: Tensor) -> Tensor:
     words = x.contiguous().view(torch.int32)
-    return words.masked_fill(words == EMPTY, 0).view(x.dtype)
+    return words.masked_fill(words == SENTINEL, 0).view(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,17 @@ class Inbox:
         return self.parts.device
 
     @property
-    def patience_ms(self) -> int:
+    def timeout_ms(self) -> int:
         """How long a kernel waits for a peer before it fails; 0 if it does not poll."""
         return peer_timeout_ms() if self.polled else 0
 
     def take(self) -> Tensor:
         if not self.polled:
             return self.parts
-        if (self.parts.view(torch.int32) == EMPTY).any():
+        if (self.parts.view(torch.int32) == SENTINEL).any():
             raise RuntimeError("an exchange was read before every rank had written to it")
         parts = self.parts.clone()
-        arm(self.parts)
+        fill_sentinel(self.parts)
         return parts
 
     def take_sum(self) -> Tensor:
@@ -89,7 +89,7 @@ class Outbox:
         if self.scatter:
             x = F.pad(x, (0, peers * self.width - x.shape[1]))
         if self.polled:
-            x = without_marker(x)
+            x = without_sentinel(x)
         parts = x.split(self.width, 1) if self.scatter else [x] * peers
         for rows, part in zip(self.rows, parts, strict=True):
             rows[: len(x)] = part
@@ -101,10 +101,10 @@ def _no_offset(device: torch.device) -> Tensor:
 
 
 def example_inbox(parts: Tensor, polled: bool = True) -> Inbox:
-    return Inbox(without_marker(parts) if polled else parts, polled)
+    return Inbox(without_sentinel(parts) if polled else parts, polled)
 
 
 def example_outbox(like: Tensor, peers: int, width: int, scatter: bool = False) -> Outbox:
     """Room for one token more than `like` has, which must stay empty."""
-    inbox = arm(like.new_empty(len(like) + 1, peers, width))
+    inbox = fill_sentinel(like.new_empty(len(like) + 1, peers, width))
     return Outbox.to_peers(list(inbox.unbind(1)), scatter)

@@ -6,7 +6,7 @@ import torch
 
 from kimi_k3_vl.ops.comm.lamport import Inbox, Outbox, example_inbox, example_outbox, share_of
 from kimi_k3_vl.ops.core.launch import run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 
 class Push(Op):
@@ -23,7 +23,7 @@ class Push(Op):
 
     def launch(self, inbox: Inbox, outbox: Outbox) -> None:
         run_cuda(
-            "push", inbox.device, inbox.parts, inbox.patience_ms, None, 0, 0, outbox.rows[0],
+            "push", inbox.device, inbox.parts, inbox.timeout_ms, None, 0, 0, outbox.rows[0],
             outbox.offsets, outbox.scatter,
         )  # fmt: skip
 
@@ -34,7 +34,7 @@ class Push(Op):
         require(len(inbox.parts) <= len(outbox.rows[0]), "the outbox has too few rows")
 
     def example(
-        self, draw: Draw, tokens: int, width: int, parts: int, scatter: bool = False,
+        self, draw: RandomInputs, tokens: int, width: int, parts: int, scatter: bool = False,
         dtype: torch.dtype = torch.bfloat16,
     ) -> dict[str, Any]:  # fmt: skip
         x = draw.normal(tokens, parts, width, dtype=dtype)

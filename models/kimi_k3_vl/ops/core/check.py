@@ -12,7 +12,7 @@ from torch import Tensor
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from kimi_k3_vl.ops.core.build import Kernel
 from kimi_k3_vl.ops.core.launch import recording
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, all_ops, interposed
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, all_ops, interposed
 
 
 def references() -> AbstractContextManager[None]:
@@ -48,7 +48,7 @@ def checked_call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def cell_arguments(op: Op, cell: Cell, device: torch.device, seed: int = 0) -> dict[str, Any]:
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
-    return op.example(Draw(device, generator), **cell.spec)
+    return op.example(RandomInputs(device, generator), **cell.spec)
 
 
 def cell_kernels(ops: Iterable[Op] | None = None) -> set[Kernel]:

@@ -13,11 +13,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * unit(x, eps).to(x.dtype)
 
 
-def situ_of(gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
+def situ_of(gate: Tensor, up: Tensor, clamps: tuple[float, float]) -> Tensor:
     """In fp32. The sigmoid takes the gate before its limit."""
-    gate, up, (gate_limit, up_limit) = gate.float(), up.float(), limits
-    soft_gate = gate_limit * torch.tanh(gate / gate_limit)
-    return soft_gate * gate.sigmoid() * (up_limit * torch.tanh(up / up_limit))
+    gate, up, (gate_clamp, up_clamp) = gate.float(), up.float(), clamps
+    soft_gate = gate_clamp * torch.tanh(gate / gate_clamp)
+    return soft_gate * gate.sigmoid() * (up_clamp * torch.tanh(up / up_clamp))
 
 
 def linear_fp32(x: Tensor, weight: Tensor) -> Tensor:

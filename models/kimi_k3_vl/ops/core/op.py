@@ -21,7 +21,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Draw:
+class RandomInputs:
     """Seeded random inputs for a cell."""
 
     device: torch.device
@@ -64,7 +64,9 @@ class Op:
     launch: Callable[..., Any]
     reference: Callable[..., Any]  # plain torch with fp32 accumulation
     is_valid: Callable[..., None]  # raises on what the kernel accepts but answers wrongly
-    example: Callable[..., dict[str, Any]]  # a `Draw` and a cell's spec -> the call's keywords
+    example: Callable[
+        ..., dict[str, Any]
+    ]  # a `RandomInputs` and a cell's spec -> the call's keywords
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _interposers:

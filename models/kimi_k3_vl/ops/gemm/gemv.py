@@ -11,7 +11,7 @@ from kimi_k3_vl.config.environment import pdl
 from kimi_k3_vl.ops.comm.lamport import Outbox, example_outbox
 from kimi_k3_vl.ops.core.build import Kernel
 from kimi_k3_vl.ops.core.launch import run
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 MAX_TOKENS = 8  # the columns of one mma; each further 8 tokens read the weights again
 _MAX_TILES = 16  # bounds a block's partial sums to 32 KiB
@@ -122,7 +122,7 @@ class Gemv(Op):
             require(len(x) <= len(outbox.rows[0]), "the outbox has too few rows")
 
     def example(
-        self, draw: Draw, tokens: int, rows: int, k: int, heads: int = 0, pushed: int = 0,
+        self, draw: RandomInputs, tokens: int, rows: int, k: int, heads: int = 0, pushed: int = 0,
         fp32: bool = False, **tiling: Any,
     ) -> dict[str, Any]:  # fmt: skip
         x = draw.normal(tokens, heads, k + 64)[..., :k] if heads else draw.normal(tokens, k)

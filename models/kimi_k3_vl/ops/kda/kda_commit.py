@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.ops.core.launch import run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.kda.kda_decode import kda_decode, require_slots
 from kimi_k3_vl.ops.kda.kda_verify import PLANES
 
@@ -48,7 +48,7 @@ class KdaCommit(Op):
         require(((kept >= 0) & (kept <= each)).all(), "more rows are kept than were verified")
 
     def example(
-        self, draw: Draw, layers: int, rows: int, kept: list[int], heads: int
+        self, draw: RandomInputs, layers: int, rows: int, kept: list[int], heads: int
     ) -> dict[str, Any]:
         given = [kda_decode.example(draw, len(kept), heads) for _ in range(layers)]
         records = draw.normal(layers, len(kept) * rows, PLANES, heads * 128, std=0.5)

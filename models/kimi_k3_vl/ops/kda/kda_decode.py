@@ -10,7 +10,7 @@ from torch import Tensor
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.maths import unit
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class KdaDecode(Op):
     def is_valid(self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor) -> None:
         require_slots(cache, slots)
 
-    def example(self, draw: Draw, requests: int, heads: int) -> dict[str, Any]:
+    def example(self, draw: RandomInputs, requests: int, heads: int) -> dict[str, Any]:
         width, slots, fp32 = heads * 128, requests + 2, torch.float32
         core = KdaCore(
             conv=draw.normal(3 * width, 4, std=0.5, dtype=fp32),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.ops.core.launch import run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.kda.kda_decode import KdaCore, kda_decode, require_slots
 
 _CHUNK, _CHUNK_BYTES, _REQUESTS_AT_ONCE = 16, 20224, 256  # as in `csrc/kda_chunk.cuh`
@@ -84,7 +84,7 @@ class KdaPrefill(Op):
         super().compare(got.flatten()[None], want.flatten()[None])
 
     def example(
-        self, draw: Draw, lengths: list[int], heads: int, bias: float = 0
+        self, draw: RandomInputs, lengths: list[int], heads: int, bias: float = 0
     ) -> dict[str, Any]:
         given = kda_decode.example(draw, len(lengths), heads)
         given["core"].dt_bias.add_(bias)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.ops.core.launch import run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.kda.kda_decode import KdaCore, kda_decode, require_slots
 
 MAX_ROWS = 16
@@ -59,7 +59,7 @@ class KdaVerify(Op):
         require_slots(cache, slots)
         require(cache.record is not None, "the cache has no room for a record")
 
-    def example(self, draw: Draw, requests: int, rows: int, heads: int) -> dict[str, Any]:
+    def example(self, draw: RandomInputs, requests: int, rows: int, heads: int) -> dict[str, Any]:
         given = kda_decode.example(draw, requests, heads)
         record = draw.normal(requests * rows, PLANES, heads * 128, dtype=torch.float32)
         return given | {

@@ -10,7 +10,7 @@ from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE
 from kimi_k3_vl.ops.comm.lamport import Inbox, example_inbox, share_of
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.maths import rms_norm
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs
 from kimi_k3_vl.ops.mla.paging import by_row, example_paging, require_paged
 
 LATENT_EPS = 1e-6  # Moonshot's code leaves these two norms at their default, not `rms_norm_eps`.
@@ -45,7 +45,7 @@ class MlaAppend(Op):
     ) -> Tensor:  # fmt: skip
         q_a = q_norm.new_empty(len(inbox.parts), len(q_norm))
         run_cuda(
-            "mla_append", q_a.device, inbox.parts, inbox.patience_ms, q_norm, kv_norm, LATENT_EPS,
+            "mla_append", q_a.device, inbox.parts, inbox.timeout_ms, q_norm, kv_norm, LATENT_EPS,
             cache.pages, cache.page_offset, page_table, kv_lens, q_a,
         )  # fmt: skip
         return q_a
@@ -68,7 +68,7 @@ class MlaAppend(Op):
         require_paged(cache, page_table, kv_lens, len(inbox.parts))
 
     def example(
-        self, draw: Draw, lengths: list[int], q_rank: int, ranks: int = 16, each: int = 1
+        self, draw: RandomInputs, lengths: list[int], q_rank: int, ranks: int = 16, each: int = 1
     ) -> dict[str, Any]:
         parts = draw.normal(each * len(lengths), ranks, share_of(q_rank + 576, ranks))
         return {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import MlaCache
 from kimi_k3_vl.ops.core.launch import multiprocessors, run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs
 from kimi_k3_vl.ops.mla.paging import by_row, example_paging, places, require_paged
 
 _HEADS_PER_BLOCK = 8  # the columns of one mma
@@ -67,7 +67,9 @@ class MlaDecode(Op):
     ) -> None:  # fmt: skip
         require_paged(cache, page_table, kv_lens, len(absorbed))
 
-    def example(self, draw: Draw, lengths: list[int], heads: int, each: int = 1) -> dict[str, Any]:
+    def example(
+        self, draw: RandomInputs, lengths: list[int], heads: int, each: int = 1
+    ) -> dict[str, Any]:
         requests = each * len(lengths)
         return {
             "absorbed": draw.normal(requests, heads, 512),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import MlaCache
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, pages_for
-from kimi_k3_vl.ops.core.op import Draw, require
+from kimi_k3_vl.ops.core.op import RandomInputs, require
 
 
 def places(cache: MlaCache, pages: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,7 @@ def require_paged(cache: MlaCache, page_table: Tensor, kv_lens: Tensor, rows: in
     require(((used >= 0) & (used < len(cache.pages))).all(), "a page is outside the pool")
 
 
-def example_paging(draw: Draw, lengths: list[int]) -> dict[str, Any]:
+def example_paging(draw: RandomInputs, lengths: list[int]) -> dict[str, Any]:
     """The second of two interleaved layers, in shuffled pages, with NaN past each request's end."""
     requests, per_request = len(lengths), pages_for(max(lengths))
     count = requests * per_request

@@ -10,9 +10,9 @@ from kimi_k3_vl.ops.comm.lamport import Outbox, example_outbox, share_of
 from kimi_k3_vl.ops.core.build import Kernel
 from kimi_k3_vl.ops.core.launch import multiprocessors, run, run_cuda
 from kimi_k3_vl.ops.core.maths import situ_of
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.moe.mxfp4 import Experts, to_blocks
-from kimi_k3_vl.ops.moe.route import GROUP, Routing, route
+from kimi_k3_vl.ops.moe.select_experts import GROUP, Routing, select_experts
 
 _DECODED_BYTES = {"cpu": 1 << 19, "cuda": 1 << 27}  # packed bytes that a reference unpacks at once
 
@@ -36,7 +36,7 @@ class RoutedExperts(Op):
     )
 
     def launch(
-        self, routing: Routing, weights: Experts, limits: tuple[float, float], outbox: Outbox
+        self, routing: Routing, weights: Experts, clamps: tuple[float, float], outbox: Outbox
     ) -> None:
         (tokens, top_k), latent, device = routing.ids.shape, routing.latent.shape[1], routing.device
         width, blocks = 8 * weights.gate_up.shape[1], multiprocessors(device)
@@ -45,7 +45,7 @@ class RoutedExperts(Op):
         shape = {"latent": latent, "width": width, "alone": tokens > GROUP, "pdl": pdl()}
         run(
             Kernel.of("experts_up", top_k=top_k, **shape), device, routing.latent, routing.weights,
-            *plan, weights.gate_up, hidden, *limits, blocks,
+            *plan, weights.gate_up, hidden, *clamps, blocks,
         )  # fmt: skip
         peers = len(outbox.rows) if tokens <= GROUP else 0
         down = Kernel.of("experts_down", peers=peers, **shape)
@@ -60,12 +60,12 @@ class RoutedExperts(Op):
         )  # fmt: skip
 
     def reference(
-        self, routing: Routing, weights: Experts, limits: tuple[float, float], outbox: Outbox
+        self, routing: Routing, weights: Experts, clamps: tuple[float, float], outbox: Outbox
     ) -> None:
-        outbox.put(weighted_sum(routing, weights, limits))
+        outbox.put(weighted_sum(routing, weights, clamps))
 
     def is_valid(
-        self, routing: Routing, weights: Experts, limits: tuple[float, float], outbox: Outbox
+        self, routing: Routing, weights: Experts, clamps: tuple[float, float], outbox: Outbox
     ) -> None:
         tokens = len(routing.ids)
         require(len(routing.group_pairs), "a routing of so many tokens has no groups")
@@ -74,7 +74,7 @@ class RoutedExperts(Op):
         require(len(routing.local) == len(weights.down), "the routing is for other experts")
         require(not (routing.latent.abs() >= 2**27).any(), "the latent overflows its prescale")
 
-    def example(self, draw: Draw, **shape: Any) -> dict[str, Any]:
+    def example(self, draw: RandomInputs, **shape: Any) -> dict[str, Any]:
         given = example_experts(draw, **shape)
         latent = given["routing"].latent
         wide = len(latent) > GROUP
@@ -82,7 +82,7 @@ class RoutedExperts(Op):
         return given | {"outbox": example_outbox(latent, 16, width, scatter=wide)}
 
 
-def weighted_sum(routing: Routing, weights: Experts, limits: tuple[float, float]) -> Tensor:
+def weighted_sum(routing: Routing, weights: Experts, clamps: tuple[float, float]) -> Tensor:
     latent, ids = routing.latent, routing.ids - routing.local.start
     total = torch.zeros_like(latent, dtype=torch.float32)
     used = ids[(ids >= 0) & (ids < len(routing.local))].unique()
@@ -94,14 +94,19 @@ def weighted_sum(routing: Routing, weights: Experts, limits: tuple[float, float]
         tokens = routed.byte().argsort(1, descending=True)[:, : int(routed.sum(1).max())]
         gate_up, down = weights.matrices(experts)
         gate, up = (latent[tokens].float()[:, None] @ gate_up.mT).unbind(1)
-        each = situ_of(gate, up, limits).to(latent.dtype).float() @ down.mT
+        each = situ_of(gate, up, clamps).to(latent.dtype).float() @ down.mT
         own = routed.gather(1, tokens)
         total.index_add_(0, tokens[own], (each * weight.gather(1, tokens)[..., None])[own])
     return total.to(latent.dtype)
 
 
 def example_experts(
-    draw: Draw, tokens: int, width: int, count: int, local: range | None = None, latent: int = 3584
+    draw: RandomInputs,
+    tokens: int,
+    width: int,
+    count: int,
+    local: range | None = None,
+    latent: int = 3584,
 ) -> dict[str, Any]:
     def blocks(*shape: int) -> Tensor:
         *rows, columns = shape
@@ -110,11 +115,15 @@ def example_experts(
             draw.integers(119, 124, *rows, columns // 32, dtype=torch.uint8),
         )
 
-    given = route.example(draw, tokens, experts=count, latent=latent, local=local)
-    routing = route.launch(**given) if draw.device.type == "meta" else route.reference(**given)
+    given = select_experts.example(draw, tokens, experts=count, latent=latent, local=local)
+    routing = (
+        select_experts.launch(**given)
+        if draw.device.type == "meta"
+        else select_experts.reference(**given)
+    )
     held = len(routing.local)
     weights = Experts.from_blocks(blocks(held, 2, width, latent), blocks(held, latent, width))
-    return {"routing": routing, "weights": weights, "limits": (4.0, 25.0)}
+    return {"routing": routing, "weights": weights, "clamps": (4.0, 25.0)}
 
 
 experts = RoutedExperts()

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from kimi_k3_vl.ops.core.launch import multiprocessors, run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.moe.experts import example_experts, weighted_sum
 from kimi_k3_vl.ops.moe.mxfp4 import Experts
-from kimi_k3_vl.ops.moe.route import Routing
+from kimi_k3_vl.ops.moe.select_experts import Routing
 
 _LONGEST_RUN = 96  # `kPairs` of the product
 _SMALL = {"width": 224, "count": 32, "local": range(8, 16), "latent": 1920}
@@ -36,7 +36,7 @@ class GroupedExperts(Op):
     )
 
     def launch(
-        self, routing: Routing, weights: Experts, limits: tuple[float, float], out: Tensor,
+        self, routing: Routing, weights: Experts, clamps: tuple[float, float], out: Tensor,
         portable: bool = False,
     ) -> None:  # fmt: skip
         ids, local, device = routing.ids, routing.local, routing.device
@@ -49,22 +49,22 @@ class GroupedExperts(Op):
         run_cuda("expert_plan", device, counts, _LONGEST_RUN, runs)
         for x, matrix, y in ((out, weights.gate_up, hidden), (hidden, weights.down, each)):
             run_cuda(
-                "expert_gemm", device, y is hidden, x, matrix, runs, pairs, *limits, y,
+                "expert_gemm", device, y is hidden, x, matrix, runs, pairs, *clamps, y,
                 multiprocessors(device), portable,
             )  # fmt: skip
         each = each.unflatten(0, ids.shape)
         run_cuda("expert_sum", device, each, ids, routing.weights, local.start, len(local), out)
 
     def reference(
-        self, routing: Routing, weights: Experts, limits: tuple[float, float], out: Tensor,
+        self, routing: Routing, weights: Experts, clamps: tuple[float, float], out: Tensor,
         portable: bool = False,
     ) -> None:  # fmt: skip
-        out.copy_(weighted_sum(routing, weights, limits))
+        out.copy_(weighted_sum(routing, weights, clamps))
 
     def is_valid(self, routing: Routing, weights: Experts, *_: Any, **__: Any) -> None:
         require(len(routing.local) == len(weights.down), "the routing is for other experts")
 
-    def example(self, draw: Draw, portable: bool = False, **shape: Any) -> dict[str, Any]:
+    def example(self, draw: RandomInputs, portable: bool = False, **shape: Any) -> dict[str, Any]:
         given = example_experts(draw, **shape)
         return given | {"out": draw.normal(*given["routing"].latent.shape), "portable": portable}
 

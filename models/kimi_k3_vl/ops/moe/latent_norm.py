@@ -9,7 +9,7 @@ from torch import Tensor
 from kimi_k3_vl.ops.comm.lamport import Inbox, example_inbox
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.maths import situ_of, unit
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 
 class LatentNorm(Op):
@@ -28,29 +28,36 @@ class LatentNorm(Op):
 
     def launch(
         self, inbox: Inbox, norm: Tensor, start: int, eps: float, shared: Tensor,
-        limits: tuple[float, float],
+        clamps: tuple[float, float],
     ) -> Tensor:  # fmt: skip
         out = norm.new_empty(len(shared), len(norm) + shared.shape[1] // 2)
         run_cuda(
-            "latent_norm", out.device, inbox.parts, inbox.patience_ms, norm, start, eps, shared,
-            *limits, out,
+            "latent_norm", out.device, inbox.parts, inbox.timeout_ms, norm, start, eps, shared,
+            *clamps, out,
         )  # fmt: skip
         return out
 
     def reference(
         self, inbox: Inbox, norm: Tensor, start: int, eps: float, shared: Tensor,
-        limits: tuple[float, float],
+        clamps: tuple[float, float],
     ) -> Tensor:  # fmt: skip
         mine = unit(inbox.take_sum(), eps)[:, start : start + len(norm)].to(norm.dtype)
         gate, up = shared.chunk(2, 1)
         latent = norm * F.pad(mine, (0, len(norm) - mine.shape[1]))
-        return torch.cat([latent, situ_of(gate, up, limits).to(norm.dtype)], 1)
+        return torch.cat([latent, situ_of(gate, up, clamps).to(norm.dtype)], 1)
 
     def is_valid(self, inbox: Inbox, norm: Tensor, start: int, *_: Any, **__: Any) -> None:
         require(start >= 0 and start % 8 == 0, "a share must start on a 16-byte vector")
 
     def example(
-        self, draw: Draw, tokens: int, latent: int, ranks: int, start: int, share: int, width: int
+        self,
+        draw: RandomInputs,
+        tokens: int,
+        latent: int,
+        ranks: int,
+        start: int,
+        share: int,
+        width: int,
     ) -> dict[str, Any]:
         return {
             "inbox": example_inbox(draw.normal(tokens, ranks, latent)),
@@ -58,7 +65,7 @@ class LatentNorm(Op):
             "start": start,
             "eps": 1e-5,
             "shared": draw.normal(tokens, 8 + 2 * width, std=2, dtype=torch.float32)[:, 8:],
-            "limits": (4.0, 25.0),
+            "clamps": (4.0, 25.0),
         }
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from kimi_k3_vl.ops.comm.lamport import Inbox, example_inbox
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.maths import rms_norm
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 
 class AddNorm(Op):
@@ -23,7 +23,7 @@ class AddNorm(Op):
 
     def launch(self, inbox: Inbox, residual: Tensor | None, norm: Tensor, eps: float) -> Tensor:
         out = norm.new_empty(len(inbox.parts), len(norm))
-        run_cuda("add_norm", out.device, inbox.parts, inbox.patience_ms, residual, norm, eps, out)
+        run_cuda("add_norm", out.device, inbox.parts, inbox.timeout_ms, residual, norm, eps, out)
         return out
 
     def reference(self, inbox: Inbox, residual: Tensor | None, norm: Tensor, eps: float) -> Tensor:
@@ -34,7 +34,7 @@ class AddNorm(Op):
         require(eps > 0, "eps must be positive")
 
     def example(
-        self, draw: Draw, tokens: int, hidden: int, ranks: int, residual: bool = True
+        self, draw: RandomInputs, tokens: int, hidden: int, ranks: int, residual: bool = True
     ) -> dict[str, Any]:
         return {
             "inbox": example_inbox(draw.normal(tokens, ranks, hidden, std=ranks**-0.5)),

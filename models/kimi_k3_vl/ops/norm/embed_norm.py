@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.maths import rms_norm
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 
 class EmbedNorm(Op):
@@ -35,7 +35,7 @@ class EmbedNorm(Op):
     def is_valid(self, ids: Tensor, table: Tensor, *_: Any, **__: Any) -> None:
         require(((ids >= 0) & (ids < len(table))).all(), "a token id is outside the vocabulary")
 
-    def example(self, draw: Draw, tokens: int, vocab: int, hidden: int) -> dict[str, Any]:
+    def example(self, draw: RandomInputs, tokens: int, vocab: int, hidden: int) -> dict[str, Any]:
         return {
             "ids": draw.integers(vocab * 9 // 10, vocab, tokens, dtype=torch.int32),
             "table": draw.normal(vocab, hidden),

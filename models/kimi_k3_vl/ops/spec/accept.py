@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.ops.core.launch import run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 
 class Accept(Op):
@@ -40,7 +40,9 @@ class Accept(Op):
     def is_valid(self, ids: Tensor, chosen: Tensor, starts: Tensor, period: int = 0) -> None:
         require(period >= 0 and (starts >= 0).all(), "a length is negative")
 
-    def example(self, draw: Draw, requests: int, rows: int, period: int = 0) -> dict[str, Any]:
+    def example(
+        self, draw: RandomInputs, requests: int, rows: int, period: int = 0
+    ) -> dict[str, Any]:
         """Request i has its draft i + 1 wrong, and those after it right again."""
         chosen = draw.integers(0, 163840, requests, rows, dtype=torch.int32)
         order = torch.arange(max(requests, rows), device=draw.device)

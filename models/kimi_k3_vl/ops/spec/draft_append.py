@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.maths import rms_norm
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs
 from kimi_k3_vl.ops.spec.draft_paging import DraftCache, DraftRows, example_pages
 
 _STARTS = [0, 57, 63, 64, 700, 2047, 5, 128]
@@ -82,7 +82,7 @@ class DraftAppend(Op):
         rows.require_within(cache, len(projected))
 
     def example(
-        self, draw: Draw, starts: list[int], rows: int, queries: int = 0, layers: int = 1,
+        self, draw: RandomInputs, starts: list[int], rows: int, queries: int = 0, layers: int = 1,
         kv_heads: int = 1, dim: int = 64,
     ) -> dict[str, Any]:  # fmt: skip
         cache, places = example_pages(draw, starts, rows, layers + 1, kv_heads, dim)

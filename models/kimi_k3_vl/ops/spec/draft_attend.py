@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE
-from kimi_k3_vl.config.drafter import Sight
+from kimi_k3_vl.config.drafter import AttentionWindow
 from kimi_k3_vl.ops.core.launch import multiprocessors, run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs
 from kimi_k3_vl.ops.spec.draft_paging import DraftCache, DraftRows, example_pages
 
 _MOST_SPLITS = 64  # that the merge takes
 _STARTS = [1, 57, 63, 64, 700, 2049, 5, 128]
 
 
-def furthest(sight: Sight) -> tuple[int, int]:
+def furthest(attention_window: AttentionWindow) -> tuple[int, int]:
     """How far behind and ahead of a query its keys may lie."""
-    behind = min(sight.window or 2**30, 2**30) - 1
-    return behind, 0 if sight.causal else behind
+    behind = min(attention_window.window or 2**30, 2**30) - 1
+    return behind, 0 if attention_window.causal else behind
 
 
 class DraftAttend(Op):
@@ -36,9 +36,11 @@ class DraftAttend(Op):
         Cell("more queries than a block holds", starts=[90, 3], rows=16, heads=24, kv_heads=4),
     )
 
-    def launch(self, queries: Tensor, cache: DraftCache, rows: DraftRows, sight: Sight) -> Tensor:
+    def launch(
+        self, queries: Tensor, cache: DraftCache, rows: DraftRows, attention_window: AttentionWindow
+    ) -> Tensor:
         (tokens, heads, dim), device = queries.shape, queries.device
-        behind, ahead = furthest(sight)
+        behind, ahead = furthest(attention_window)
         pages = min(rows.page_table.shape[1], behind // TOKENS_PER_PAGE + 3)
         spare = multiprocessors(device) // (len(rows.starts) * cache.pages.shape[2])
         splits = max(1, min(pages, spare, _MOST_SPLITS))
@@ -52,9 +54,9 @@ class DraftAttend(Op):
         return out
 
     def reference(
-        self, queries: Tensor, cache: DraftCache, rows: DraftRows, sight: Sight
+        self, queries: Tensor, cache: DraftCache, rows: DraftRows, attention_window: AttentionWindow
     ) -> Tensor:
-        (behind, ahead), outputs = furthest(sight), []
+        (behind, ahead), outputs = furthest(attention_window), []
         blocks = queries.float().unflatten(1, (cache.pages.shape[2], -1)).chunk(len(rows.starts))
         for q, (pages, start, stop) in zip(blocks, rows.each(len(queries)), strict=True):
             first = max(0, start - behind)
@@ -66,11 +68,13 @@ class DraftAttend(Op):
             outputs.append(torch.einsum("hgts,shd->thgd", scores.softmax(-1), v))
         return torch.cat(outputs).flatten(1, 2).to(queries.dtype)
 
-    def is_valid(self, queries: Tensor, cache: DraftCache, rows: DraftRows, sight: Sight) -> None:
+    def is_valid(
+        self, queries: Tensor, cache: DraftCache, rows: DraftRows, attention_window: AttentionWindow
+    ) -> None:
         rows.require_within(cache, len(queries))
 
     def example(
-        self, draw: Draw, starts: list[int], rows: int, heads: int, kv_heads: int = 1,
+        self, draw: RandomInputs, starts: list[int], rows: int, heads: int, kv_heads: int = 1,
         dim: int = 64, causal: bool = True, window: int | None = None,
     ) -> dict[str, Any]:  # fmt: skip
         cache, places = example_pages(draw, starts, rows, 2, kv_heads, dim)
@@ -78,7 +82,7 @@ class DraftAttend(Op):
             "queries": draw.normal(len(starts) * rows, heads, dim, std=3),
             "cache": cache.layer(1),
             "rows": places,
-            "sight": Sight(causal, window),
+            "attention_window": AttentionWindow(causal, window),
         }
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, pages_for
-from kimi_k3_vl.ops.core.op import Draw, require
+from kimi_k3_vl.ops.core.op import RandomInputs, require
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class DraftRows:
 
 
 def example_pages(
-    draw: Draw, starts: list[int], rows: int, *shape: int
+    draw: RandomInputs, starts: list[int], rows: int, *shape: int
 ) -> tuple[DraftCache, DraftRows]:
     """Shuffled pages of (layers, KV heads, head_dim), with NaN past each request's rows."""
     *heads, dim = shape

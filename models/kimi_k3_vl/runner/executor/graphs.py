@@ -9,12 +9,12 @@ import torch
 from kimi_k3_vl.batch import Batch
 from kimi_k3_vl.config.options import CudaGraphConfig
 from kimi_k3_vl.runner.executor.inputs import Inputs
-from kimi_k3_vl.runner.scheduler.output import Choosing, Plan
+from kimi_k3_vl.runner.scheduler.output import SamplingMode, SchedulerOutput
 
 _LARGEST_BY_DEFAULT = 64
 
 # A step, which yields wherever the host must be able to act, and last of all its result.
-Stages = Callable[[Choosing | None, Batch], Iterator[Any]]
+Stages = Callable[[SamplingMode | None, Batch], Iterator[Any]]
 
 
 def graph_sizes(config: CudaGraphConfig | None, max_batch_size: int) -> list[int]:
@@ -32,12 +32,14 @@ class Graphs:
 
     def __init__(self, inputs: Inputs, padding: bool) -> None:
         self._inputs, self._padding = inputs, padding
-        self._captured: dict[tuple[Choosing | None, int], list[tuple[Any, Any]]] = {}
+        self._captured: dict[tuple[SamplingMode | None, int], list[tuple[Any, Any]]] = {}
 
-    def sizes(self, cycle: Choosing | None = None) -> list[int]:
+    def sizes(self, cycle: SamplingMode | None = None) -> list[int]:
         return sorted(size for kind, size in self._captured if kind is cycle)
 
-    def capture(self, plans: list[Plan], stages: Stages, barrier: Callable[[], object]) -> None:
+    def capture(
+        self, plans: list[SchedulerOutput], stages: Stages, barrier: Callable[[], object]
+    ) -> None:
         """The plans have padding rows only, so that no request's state is touched."""
         gc.collect()  # freeing another engine's graph during a capture would invalidate it
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
@@ -56,7 +58,7 @@ class Graphs:
                     captured.append((graph, next(step)))
             self._captured[plan.cycle, len(plan.generations)] = captured
 
-    def replay(self, plan: Plan) -> Iterator[Any] | None:
+    def replay(self, plan: SchedulerOutput) -> Iterator[Any] | None:
         """The plan's stages, or None if no graph takes it.
 
         What they yield may end in padding rows, and is valid until the next replay.

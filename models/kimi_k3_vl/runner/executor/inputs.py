@@ -6,32 +6,32 @@ from torch import Tensor
 from kimi_k3_vl.batch import Batch, ImageRows
 from kimi_k3_vl.config.deployment import pages_for
 from kimi_k3_vl.runner.sampling.sampler import DRAWS_WIDTH
-from kimi_k3_vl.runner.scheduler.output import Limits, Plan
+from kimi_k3_vl.runner.scheduler.output import Capacity, SchedulerOutput
 from kimi_k3_vl.runner.transfer import staged
 
 
 class Inputs:
     """Ranks in one process share these, as the model only reads them."""
 
-    def __init__(self, limits: Limits, page_stride: int, device: torch.device) -> None:
+    def __init__(self, capacity: Capacity, page_stride: int, device: torch.device) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
-        self._page_stride, self._drafting = page_stride, limits.drafting
+        self._page_stride, self._drafting = page_stride, capacity.drafting
         # By row of the last step: the token that it ended on, and how many drafts it dropped.
-        self.carried = zeros(2, limits.slots)
+        self.carried = zeros(2, capacity.slots)
         self.sampled, self.dropped = self.carried
-        self.draws = torch.ones(limits.slots, DRAWS_WIDTH, dtype=torch.float64, device=device)
+        self.draws = torch.ones(capacity.slots, DRAWS_WIDTH, dtype=torch.float64, device=device)
         # One buffer, so that a step needs one copy. Each part starts on 16 bytes.
-        self._part = -(-limits.slots // 4) * 4
-        self._buffer = zeros(3 * self._part + limits.max_num_tokens)
+        self._part = -(-capacity.slots // 4) * 4
+        self._buffer = zeros(3 * self._part + capacity.max_num_tokens)
         self._kv_lens, self._slots, self._sources, self._input_ids = self._buffer.split(
-            [self._part] * 3 + [limits.max_num_tokens]
+            [self._part] * 3 + [capacity.max_num_tokens]
         )
-        self._table = zeros(limits.slots, pages_for(limits.max_seq_len))
-        self._uploaded: list[list[int]] = [[] for _ in range(limits.slots)]
+        self._table = zeros(capacity.slots, pages_for(capacity.max_seq_len))
+        self._uploaded: list[list[int]] = [[] for _ in range(capacity.slots)]
 
-    def load(self, plan: Plan, whole_table: bool = False) -> Batch:
+    def load(self, plan: SchedulerOutput, whole_table: bool = False) -> Batch:
         """A batch that is captured needs the whole table: its replays may be of any length."""
         rows, images, device = plan.rows, plan.images, self._buffer.device
         ids = [token for row in rows for token in row.tokens]
@@ -54,7 +54,7 @@ class Inputs:
             images=images and ImageRows(images.rows.to(device), images.embeddings.to(device)),
         )
 
-    def _carry_over(self, plan: Plan, tokens: int, sources: Tensor) -> None:
+    def _carry_over(self, plan: SchedulerOutput, tokens: int, sources: Tensor) -> None:
         """Completes the rows whose last results the host has not seen."""
         first = tokens - len(plan.generations) * plan.width
         fed = self._input_ids[first :: plan.width][: len(sources)]

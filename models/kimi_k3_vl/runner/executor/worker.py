@@ -22,10 +22,10 @@ from kimi_k3_vl.layers.vision import VisionEncoder
 from kimi_k3_vl.runner.executor.graphs import Graphs, graph_sizes
 from kimi_k3_vl.runner.executor.inputs import Inputs
 from kimi_k3_vl.runner.memory.caches import CacheLayout
-from kimi_k3_vl.runner.memory.sizing import choose_limits
-from kimi_k3_vl.runner.sampling.sampler import Choice
-from kimi_k3_vl.runner.scheduler.output import Choosing, Drafting, Limits, Plan
-from kimi_k3_vl.runner.spec.decoder import Cycles, Rank
+from kimi_k3_vl.runner.memory.sizing import choose_capacity
+from kimi_k3_vl.runner.sampling.sampler import SamplerOutput
+from kimi_k3_vl.runner.scheduler.output import Capacity, Drafting, SamplingMode, SchedulerOutput
+from kimi_k3_vl.runner.spec.decoder import Rank, SpecDecoder
 from kimi_k3_vl.runner.transfer import Download
 from kimi_k3_vl.weights.checkpoint import Checkpoint, WeightSource
 from kimi_k3_vl.weights.drafter import open_drafter
@@ -33,7 +33,7 @@ from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
 _TOKENS_WORTH_DRAFTING = 64  # in a step; a wider one leaves the targets' decode path
 
-Steer = Callable[[Download, Tensor], Choice]  # from a cycle's drafted ids and logits
+Guide = Callable[[Download, Tensor], SamplerOutput]  # from a cycle's drafted ids and logits
 
 
 class Model(Protocol):
@@ -63,15 +63,15 @@ class Setup:
             return SyntheticWeights(config)
         return open_drafter(drafter, config) if drafter else None
 
-    def drafting(self, limits: Limits) -> Drafting | None:
+    def drafting(self, capacity: Capacity) -> Drafting | None:
         drafter, wanted = self.deployment.drafter, self.options.speculative_config
         if not (drafter and wanted):
             return None
-        if (rows := drafter.drafts + 1) > limits.max_num_tokens:
+        if (rows := drafter.drafts + 1) > capacity.max_num_tokens:
             raise ConfigError(f"max_num_tokens must be at least {rows}, to verify the drafts")
         requests = wanted.max_concurrency or _TOKENS_WORTH_DRAFTING // rows
-        requests = min(requests, limits.slots, limits.max_num_tokens // rows)
-        return Drafting(rows, drafter.reach, requests, wanted.acceptance_length_threshold)
+        requests = min(requests, capacity.slots, capacity.max_num_tokens // rows)
+        return Drafting(rows, drafter.lookahead, requests, wanted.acceptance_length_threshold)
 
 
 class Worker:
@@ -84,8 +84,8 @@ class Worker:
         self.steps = dict.fromkeys(("graph", "decode", "prefill", "mixed"), 0)
         with ranks.together(), self.on_device():
             sharing, free = max(ranks.allgather(ranks.ranks_per_device)), self._free_bytes()
-            limits = choose_limits(setup.directory, options, deployment, sharing, free)
-            self.limits = replace(limits, drafting=setup.drafting(limits))
+            capacity = choose_capacity(setup.directory, options, deployment, sharing, free)
+            self.capacity = replace(capacity, drafting=setup.drafting(capacity))
             drafter_weights = setup.open_drafter()  # now, so that a fault in it shows at once
 
             def load(comm: Communicator) -> tuple[int, Model]:
@@ -97,9 +97,11 @@ class Worker:
             self.models = dict(ranks.run(load))
             self.name = next(iter(self.models.values())).name
             self.layout = layout = CacheLayout(deployment)
-            self.caches = {rank: layout.allocate(self.limits, device) for rank in self.models}
-            self._inputs = Inputs(self.limits, layout.page_stride, device)
-            self.cycles = self._load_drafter(setup, drafter_weights) if drafter_weights else None
+            self.caches = {rank: layout.allocate(self.capacity, device) for rank in self.models}
+            self._inputs = Inputs(self.capacity, layout.page_stride, device)
+            self.spec_decoder = (
+                self._load_drafter(setup, drafter_weights) if drafter_weights else None
+            )
             config = options.cuda_graph_config
             self.graphs = Graphs(self._inputs, padding=bool(config and config.enable_padding))
             if self._on_gpu and ranks.graph_safe:
@@ -107,7 +109,7 @@ class Worker:
                     self.graphs.capture(self._graph_plans(options), self._stages, self._barrier)
             self._barrier()
 
-    def run(self, plan: Plan) -> Tensor:
+    def run(self, plan: SchedulerOutput) -> Tensor:
         """fp32 [rows, vocab]: the logits after each row's last token. Valid until the next call.
 
         Of a cycle it returns the rows kept, which is all that ranks other than the first can know.
@@ -117,17 +119,19 @@ class Worker:
         with self._step(plan) as stages:
             return next(stages)[: len(plan.rows)]
 
-    def speculate(self, plan: Plan, steer: Steer | None = None) -> tuple[Choice, Tensor]:
+    def speculate(
+        self, plan: SchedulerOutput, guide: Guide | None = None
+    ) -> tuple[SamplerOutput, Tensor]:
         """A cycle's choice, and how many rows each request keeps. Both may end in padding."""
-        assert self.cycles
+        assert self.spec_decoder
         with self._step(plan) as stages:
-            steered = None
-            if plan.cycle is Choosing.STEERED:
+            guided = None
+            if plan.cycle is SamplingMode.GUIDED:
                 drafted, logits = Download([next(stages)]), next(stages)
-                if steered := steer and steer(drafted, logits):
-                    self.cycles.chosen[: len(logits)] = steered.tokens
+                if guided := guide and guide(drafted, logits):
+                    self.spec_decoder.chosen[: len(logits)] = guided.tokens
             choice, kept = next(stages)
-            return steered or choice, kept
+            return guided or choice, kept
 
     def keep(self, tokens: Tensor) -> None:
         """Takes a step's tokens, on the device, for the `sources` of the next plan."""
@@ -144,7 +148,7 @@ class Worker:
         self.graphs.clear()  # NCCL cannot shut down while a graph holds its kernels
         self.models.clear()
         self.caches.clear()
-        self._vision = self.cycles = None
+        self._vision = self.spec_decoder = None
         self.ranks.close()
 
     @contextmanager
@@ -155,7 +159,7 @@ class Worker:
             yield
 
     @contextmanager
-    def _step(self, plan: Plan) -> Iterator[Iterator[Any]]:
+    def _step(self, plan: SchedulerOutput) -> Iterator[Iterator[Any]]:
         with self.on_device(), torch.inference_mode():
             self.ranks.publish(plan)
             if plan.sources:
@@ -170,8 +174,8 @@ class Worker:
             path += "_cycle" * bool(plan.cycle)
             self.steps[path] += 1
 
-    def _load_drafter(self, setup: Setup, weights: WeightSource) -> Cycles:
-        drafter_class, drafting = routing.drafter_class(setup.model_class), self.limits.drafting
+    def _load_drafter(self, setup: Setup, weights: WeightSource) -> SpecDecoder:
+        drafter_class, drafting = routing.drafter_class(setup.model_class), self.capacity.drafting
         assert drafting
 
         def load(comm: Communicator) -> tuple[int, Rank]:
@@ -185,13 +189,18 @@ class Worker:
             return comm.rank, Rank(model, drafter, self.caches[comm.rank])
 
         self.steps |= {"graph_cycle": 0, "decode_cycle": 0}
-        return Cycles(self.ranks, dict(self.ranks.run(load)), self._inputs, self.limits)
+        return SpecDecoder(self.ranks, dict(self.ranks.run(load)), self._inputs, self.capacity)
 
-    def _graph_plans(self, options: Options) -> list[Plan]:
+    def _graph_plans(self, options: Options) -> list[SchedulerOutput]:
         config = options.cuda_graph_config
-        plans = [Plan([], []).padded(size) for size in graph_sizes(config, self.limits.slots)]
-        if drafting := self.limits.drafting:
-            kinds = [Plan([], [], width=drafting.rows, cycle=choosing) for choosing in Choosing]
+        plans = [
+            SchedulerOutput([], []).padded(size)
+            for size in graph_sizes(config, self.capacity.slots)
+        ]
+        if drafting := self.capacity.drafting:
+            kinds = [
+                SchedulerOutput([], [], width=drafting.rows, cycle=mode) for mode in SamplingMode
+            ]
             sizes = graph_sizes(config, drafting.requests)
             plans += [kind.padded(size) for kind in kinds for size in sizes]
         return plans
@@ -201,16 +210,16 @@ class Worker:
             for caches in self.caches.values():
                 caches.copy_slot(source, target)
 
-    def _stages(self, cycle: Choosing | None, batch: Batch) -> Iterator[Any]:
+    def _stages(self, cycle: SamplingMode | None, batch: Batch) -> Iterator[Any]:
         def forward(comm: Communicator) -> Tensor:
             return self.models[comm.rank].forward(batch, self.caches[comm.rank])
 
-        if self.cycles is None:
+        if self.spec_decoder is None:
             yield self.ranks.run(forward)[0]
         elif cycle is None:
-            yield self.cycles.plain(batch)
+            yield self.spec_decoder.plain(batch)
         else:
-            yield from self.cycles.stages(cycle, batch)
+            yield from self.spec_decoder.stages(cycle, batch)
 
     def _barrier(self) -> None:
         if self._on_gpu:

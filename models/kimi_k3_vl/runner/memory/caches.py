@@ -10,7 +10,7 @@ from kimi_k3_vl.batch import KdaCache, MlaCache
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.layers.drafter import cache_shape
 from kimi_k3_vl.ops.spec.draft_paging import DraftCache
-from kimi_k3_vl.runner.scheduler.output import RESERVED, Limits
+from kimi_k3_vl.runner.scheduler.output import RESERVED, Capacity
 
 _ALIGNMENT = 16
 
@@ -53,14 +53,14 @@ class CacheLayout:
         elements = self.page_stride * math.prod(self._page) + math.prod(self._draft_page)
         self.page_bytes = elements * self._dtype.itemsize
 
-    def allocate(self, limits: Limits, device: torch.device) -> LayerCaches:
+    def allocate(self, capacity: Capacity, device: torch.device) -> LayerCaches:
         slots = torch.empty(
-            (1 + limits.slots + limits.snapshots, sum(self._is_kda), self._layer_bytes),
+            (1 + capacity.slots + capacity.snapshots, sum(self._is_kda), self._layer_bytes),
             dtype=torch.uint8,
             device=device,
         )
         pages = torch.empty(
-            (1 + limits.pages, self.page_stride, *self._page), dtype=self._dtype, device=device
+            (1 + capacity.pages, self.page_stride, *self._page), dtype=self._dtype, device=device
         )
         # Padding rows are never prefilled, so they read whatever is here.
         slots[RESERVED], pages[RESERVED] = 0, 0

@@ -58,7 +58,7 @@ class Footprint:
         """The rows of every MLA layer, and the drafter's keys and values."""
         row = max(1, self._mla_layers) * (self._config.kv_rank + self._config.rope_dim)
         if drafter := self._drafter:
-            row += len(drafter.sights) * 2 * drafter.local_heads(self._ranks)[1] * drafter.head_dim
+            row += len(drafter.windows) * 2 * drafter.local_heads(self._ranks)[1] * drafter.head_dim
         return TOKENS_PER_PAGE * row * self._item
 
     def workspaces(self) -> int:
@@ -79,7 +79,7 @@ class Footprint:
         # The rows of keys and values are held twice, and each layer has two norms.
         rows = 2 * dim * (heads + 2 * kv_heads) + 3 * self._share(drafter.mlp_width) + 2
         return self._item * (
-            len(drafter.sights) * (rows * hidden + 2 * dim)
+            len(drafter.windows) * (rows * hidden + 2 * dim)
             + (self._share(len(drafter.taps) * hidden) + 2) * hidden
             + (drafter.vocab_size + self._share(drafter.vocab_size)) * drafter.markov_rank
         )
@@ -88,7 +88,7 @@ class Footprint:
         """The peak of a step, with its sampling."""
         config = self._config
         rows = tokens if tokens <= _WIDE_ROWS else math.ceil(tokens / self._ranks)
-        bank = self._item * rows * (config.num_snapshots + 4) * config.hidden_size
+        bank = self._item * rows * (config.num_attn_res_blocks + 4) * config.hidden_size
         each = self._item * (config.hidden_size + 3 * config.latent_size)
         each += 2 * _FP32 * (config.latent_size + config.num_experts)
         routed = config.top_k * (config.latent_size + MXFP4_GROUP * self._expert_blocks)
@@ -101,7 +101,7 @@ class Footprint:
         if drafter := self._drafter:
             each += self._item * len(drafter.taps) * config.hidden_size
             record = _RECORD_PLANES * _FP32 * self._kda_heads * config.kda_head_dim
-            rows = requests * drafter.reach
+            rows = requests * drafter.lookahead
             verifying = rows * self._kda_layers * record + self._logits(2 * rows)
         return bank + tokens * each + scratch + verifying + _SAMPLER_COPIES * self._logits(requests)
 
@@ -114,7 +114,7 @@ class Footprint:
         count = len(sizes) if sizes else min(rows, 8) + rows // 8
         each = _GRAPH_BYTES_A_LAYER * self._config.num_layers + self._logits(rows)
         if self._drafter:  # Each size has a second graph, which verifies and drafts.
-            return 2 * count * each + self.activations(rows * self._drafter.reach, rows)
+            return 2 * count * each + self.activations(rows * self._drafter.lookahead, rows)
         return count * each + self.activations(rows, 0)
 
     def tower(self, vision: VisionConfig) -> int:

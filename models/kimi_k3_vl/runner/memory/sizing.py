@@ -8,14 +8,14 @@ from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.runner.memory.plan import MemoryPlan
-from kimi_k3_vl.runner.scheduler.output import Limits
+from kimi_k3_vl.runner.scheduler.output import Capacity
 
 logger = logging.getLogger(__name__)
 
 
-def choose_limits(
+def choose_capacity(
     directory: Path, options: Options, deployment: Deployment, ranks: int, free_bytes: int | None
-) -> Limits:
+) -> Capacity:
     """For `ranks` ranks on a device, before they load. `free_bytes` is None on a CPU."""
     plan = MemoryPlan(directory, options, deployment, free_bytes, ranks)
     if free_bytes is not None:
@@ -26,4 +26,6 @@ def choose_limits(
             "and runs them on its CPU; `kimi-k3 explain --gpu-memory` shows what GPUs they need"
         )
     plan.check()
-    return Limits(plan.slots, plan.pages, plan.max_seq_len, options.max_num_tokens, plan.snapshots)
+    return Capacity(
+        plan.slots, plan.pages, plan.max_seq_len, options.max_num_tokens, plan.snapshots
+    )

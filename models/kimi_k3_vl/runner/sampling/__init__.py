@@ -1,1 +1,1 @@
-"""Choosing tokens from logits."""
+"""SamplingMode tokens from logits."""

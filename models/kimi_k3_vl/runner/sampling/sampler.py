@@ -19,7 +19,7 @@ from torch import Tensor
 from kimi_k3_vl.config.drafter import MOST_DRAFTS
 from kimi_k3_vl.errors import GenerationError
 from kimi_k3_vl.runner.request import Logprobs, Request, SamplingParams, Token, TokenConstraint
-from kimi_k3_vl.runner.scheduler.output import Choosing
+from kimi_k3_vl.runner.scheduler.output import SamplingMode
 from kimi_k3_vl.runner.transfer import Download, upload
 
 _GREEDY_BELOW = 1e-5
@@ -29,7 +29,7 @@ _RING = 2 * MOST_DRAFTS + 1  # the positions at which a cycle may draw, after an
 DRAWS_WIDTH = _SETTINGS + _RING
 
 
-class Turn(NamedTuple):
+class SamplingRow(NamedTuple):
     """A request as one row of logits finds it: as if `drafts` had been generated too."""
 
     request: Request
@@ -41,7 +41,7 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choice:
+class SamplerOutput:
     """On the device. `tokens` holds a valid id even for a failed row."""
 
     tokens: Tensor
@@ -51,7 +51,7 @@ class Choice:
     errors: dict[int, GenerationError] = field(default_factory=dict)
 
 
-def choose(logits: Tensor, rows: Sequence[Turn | None]) -> Choice:
+def choose(logits: Tensor, rows: Sequence[SamplingRow | None]) -> SamplerOutput:
     """Leaves `logits` unchanged. A row without a turn is only checked to be finite."""
     turns, errors = {row: turn for row, turn in enumerate(rows) if turn}, {}
     scores, allowed = logits, None
@@ -76,17 +76,17 @@ def choose(logits: Tensor, rows: Sequence[Turn | None]) -> Choice:
         tokens.index_copy_(
             0, index, _draw(shifted, upload(settings, torch.float64, logits.device), sorts)
         )
-    return Choice(tokens, best, logits, allowed, errors)
+    return SamplerOutput(tokens, best, logits, allowed, errors)
 
 
-def choosing_for(requests: Sequence[Request]) -> Choosing:
+def sampling_mode(requests: Sequence[Request]) -> SamplingMode:
     """The quickest way that serves them all."""
     if any(map(_is_adjusted, requests)):
-        return Choosing.STEERED
+        return SamplingMode.GUIDED
     params = [request.params for request in requests]
     if all(_is_greedy(p) and p.logprobs is None and not p.return_generation_logits for p in params):
-        return Choosing.GREEDY
-    return Choosing.SAMPLED
+        return SamplingMode.GREEDY
+    return SamplingMode.SAMPLED
 
 
 def draws_ahead(request: Request, last: int) -> list[float]:
@@ -97,22 +97,24 @@ def draws_ahead(request: Request, last: int) -> list[float]:
     return [*_settings(request.params), *ring]
 
 
-def draw_ahead(logits: Tensor, draws: Tensor, starts: Tensor) -> Choice:
+def draw_ahead(logits: Tensor, draws: Tensor, starts: Tensor) -> SamplerOutput:
     """As `choose`, in a graph. Each request's rows are at positions from its entry of `starts`."""
     rows = len(logits) // len(starts)
     positions = starts[:, None] + torch.arange(1, rows + 1, device=starts.device)
     uniforms = draws[:, _SETTINGS:].gather(1, positions % _RING)
     settings = torch.cat([draws[:, None, :_SETTINGS].expand(-1, rows, -1), uniforms[..., None]], 2)
     best = logits.amax(-1)
-    return Choice(_draw(logits - best[:, None], settings.flatten(0, 1), sorts=True), best, logits)
+    return SamplerOutput(
+        _draw(logits - best[:, None], settings.flatten(0, 1), sorts=True), best, logits
+    )
 
 
-class Sample:
+class AsyncOutput:
     """A step's results on their way to the host. In a cycle, each request has `width` rows, of
     which `kept` says how many stand."""
 
     def __init__(
-        self, choice: Choice, requests: Sequence[Request | None], width: int = 1,
+        self, choice: SamplerOutput, requests: Sequence[Request | None], width: int = 1,
         kept: Tensor | None = None,
     ) -> None:  # fmt: skip
         self._requests, self._width, self._errors = requests, width, choice.errors
@@ -192,7 +194,7 @@ def _is_adjusted(request: Request) -> bool:
     return any((*penalties, params.logit_bias, early, request.constraint))
 
 
-def _adjust(scores: Tensor, turn: Turn) -> None:
+def _adjust(scores: Tensor, turn: SamplingRow) -> None:
     """Applies penalties, bias and `min_tokens` to one row, in place."""
     request, params = turn.request, turn.request.params
     generated = request.num_generated + len(turn.drafts)
@@ -217,7 +219,7 @@ def _adjust(scores: Tensor, turn: Turn) -> None:
         scores.index_fill_(0, ids(request.end_ids), -math.inf)
 
 
-def _mask(scores: Tensor, turn: Turn, forks: dict[Request, TokenConstraint]) -> None:
+def _mask(scores: Tensor, turn: SamplingRow, forks: dict[Request, TokenConstraint]) -> None:
     """A request's rows come in order. One after a forbidden draft fails, but is never kept."""
     if constraint := turn.request.constraint:
         with _constraining():

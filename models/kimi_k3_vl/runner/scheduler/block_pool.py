@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 
-class Pool:
+class BlockPool:
     """A free entry keeps its key. Those without one are taken first, then the longest unused."""
 
     def __init__(self, entries: Iterable[int]) -> None:
@@ -16,7 +16,7 @@ class Pool:
     def take(self) -> int:
         """An entry to overwrite."""
         entry = next(iter(self.free))
-        self.forget(self._keys.get(entry))
+        self.evict(self._keys.get(entry))
         return self.share(entry)
 
     def share(self, entry: int) -> int:
@@ -30,12 +30,12 @@ class Pool:
             self.free[entry] = None
             self.free.move_to_end(entry, last=entry in self._keys)
 
-    def name(self, entry: int, key: bytes) -> None:
+    def cache(self, entry: int, key: bytes) -> None:
         """Of two equal entries the newer is kept, since the older would be the first to go."""
-        self.forget(key)
+        self.evict(key)
         self.by_key[key], self._keys[entry] = entry, key
 
-    def forget(self, key: bytes | None) -> None:
+    def evict(self, key: bytes | None) -> None:
         if key in self.by_key:
             entry = self.by_key.pop(key)
             del self._keys[entry]

@@ -32,7 +32,7 @@ class Acceptance:
 
 
 @dataclass
-class Trial:
+class AcceptanceWindow:
     """One request's recent cycles. After a poor window it rests, and then tries again."""
 
     resumes_at: int = 0  # a length

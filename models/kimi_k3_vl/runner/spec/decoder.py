@@ -15,14 +15,14 @@ from kimi_k3_vl.batch import Batch
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.distributed.ranks import Ranks
+from kimi_k3_vl.layers.aux_hidden import ModelOutput
 from kimi_k3_vl.layers.drafter import Drafter
-from kimi_k3_vl.layers.taps import Scores
 from kimi_k3_vl.ops.spec.accept import accept
 from kimi_k3_vl.ops.spec.draft_paging import DraftRows
 from kimi_k3_vl.runner.executor.inputs import Inputs
 from kimi_k3_vl.runner.memory.caches import LayerCaches
-from kimi_k3_vl.runner.sampling.sampler import Choice, draw_ahead
-from kimi_k3_vl.runner.scheduler.output import Choosing, Limits
+from kimi_k3_vl.runner.sampling.sampler import SamplerOutput, draw_ahead
+from kimi_k3_vl.runner.scheduler.output import Capacity, SamplingMode
 
 
 @dataclass(frozen=True)
@@ -31,25 +31,25 @@ class Rank:
     drafter: Drafter
     caches: LayerCaches
 
-    def score(self, batch: Batch) -> Scores:
-        return self.model.score(batch, self.caches, self.drafter.taps)
+    def verify(self, batch: Batch) -> ModelOutput:
+        return self.model.verify(batch, self.caches, self.drafter.taps)
 
 
-class Cycles:
+class SpecDecoder:
     """Runs all ranks of this process. Nothing here waits for the device."""
 
     def __init__(
-        self, ranks: Ranks, parts: dict[int, Rank], inputs: Inputs, limits: Limits
+        self, ranks: Ranks, parts: dict[int, Rank], inputs: Inputs, capacity: Capacity
     ) -> None:
-        assert limits.drafting
+        assert capacity.drafting
         self._ranks, self._parts, self._inputs = ranks, parts, inputs
-        self._rows, drafter = limits.drafting.rows, next(iter(parts.values())).drafter
+        self._rows, drafter = capacity.drafting.rows, next(iter(parts.values())).drafter
         # A state can be saved for reuse only if a cycle ends where a page does.
-        self._period = TOKENS_PER_PAGE if limits.snapshots else 0
-        self._vocab_size, most = drafter.config.vocab_size, limits.drafting.requests * self._rows
+        self._period = TOKENS_PER_PAGE if capacity.snapshots else 0
+        self._vocab_size, most = drafter.config.vocab_size, capacity.drafting.requests * self._rows
         self.chosen = inputs.sampled.new_zeros(most)
         # All graphs leave their logits here, and so keep none of their own.
-        shape = max(most, limits.slots), drafter.comm.size, len(drafter.head)
+        shape = max(most, capacity.slots), drafter.comm.size, len(drafter.head)
         self._logits = inputs.sampled.new_empty(shape, dtype=torch.float32)
 
     def plain(self, batch: Batch) -> Tensor:
@@ -62,20 +62,20 @@ class Cycles:
 
         def step(comm: Communicator) -> Tensor:
             rank = self._parts[comm.rank]
-            scores = rank.score(batch)
-            rank.drafter.remember(scores.features, batch, rank.caches.draft, starts)
-            return comm.all_gather(scores.logits)
+            outputs = rank.verify(batch)
+            rank.drafter.write_context_kv(outputs.features, batch, rank.caches.draft, starts)
+            return comm.all_gather(outputs.logits)
 
         return self._joined(self._ranks.run(step)[0])
 
-    def stages(self, choosing: Choosing, batch: Batch) -> Iterator[Any]:
+    def stages(self, mode: SamplingMode, batch: Batch) -> Iterator[Any]:
         """Yields the choice, and the rows that each request keeps.
 
-        A steered cycle first yields the drafted ids and then the logits, and finds its tokens in
+        A guided cycle first yields the drafted ids and then the logits, and finds its tokens in
         `chosen` when it is resumed.
         """
         starts, anchors = batch.kv_lens - self._rows, batch.input_ids[:: self._rows]
-        scores: dict[int, Scores] = {}
+        outputs: dict[int, ModelOutput] = {}
         ids: dict[int, Tensor] = {}
 
         def draft(comm: Communicator) -> Tensor:
@@ -85,26 +85,28 @@ class Cycles:
 
         def verify(comm: Communicator) -> Any:
             rank = self._parts[comm.rank]
-            scores[comm.rank] = rank.score(replace(batch, input_ids=ids[comm.rank].flatten()))
-            judge = rank.drafter.argmax if choosing is Choosing.GREEDY else comm.all_gather
-            return judge(scores[comm.rank].logits)
+            outputs[comm.rank] = rank.verify(replace(batch, input_ids=ids[comm.rank].flatten()))
+            judge = rank.drafter.argmax if mode is SamplingMode.GREEDY else comm.all_gather
+            return judge(outputs[comm.rank].logits)
 
         def finish(comm: Communicator) -> Tensor:
             rank = self._parts[comm.rank]
             verdict = accept(ids[comm.rank], chosen.view(-1, self._rows), starts, self._period)
-            rank.model.commit(scores[comm.rank], batch, rank.caches, verdict[2])
-            rank.drafter.remember(scores[comm.rank].features, batch, rank.caches.draft, starts)
+            rank.model.commit(outputs[comm.rank], batch, rank.caches, verdict[2])
+            rank.drafter.write_context_kv(
+                outputs[comm.rank].features, batch, rank.caches.draft, starts
+            )
             return verdict
 
         drafted = self._ranks.run(draft)[0]
-        if choosing is Choosing.STEERED:
+        if mode is SamplingMode.GUIDED:
             yield drafted
         judged = self._ranks.run(verify)[0]
-        if choosing is Choosing.GREEDY:
-            chosen, choice = judged.ids, Choice(judged.ids, judged.logits)
+        if mode is SamplingMode.GREEDY:
+            chosen, choice = judged.ids, SamplerOutput(judged.ids, judged.logits)
         else:
             logits, chosen, choice = self._joined(judged), self.chosen[: batch.num_tokens], None
-            if choosing is Choosing.STEERED:
+            if mode is SamplingMode.GUIDED:
                 yield logits
             else:
                 choice = draw_ahead(logits, self._inputs.draws[: len(starts)], starts)

@@ -47,7 +47,7 @@ class Service:
 
     def prediction_details(self, requests: Sequence[Request]) -> dict[str, int]:
         """OpenAI's two counts of drafts, and the one more that gives an acceptance length."""
-        if not self.thread.engine.limits.drafting:
+        if not self.thread.engine.capacity.drafting:
             return {}
         return {
             "accepted_prediction_tokens": sum(r.acceptance.accepted for r in requests),

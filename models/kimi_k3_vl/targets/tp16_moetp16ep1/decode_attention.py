@@ -39,9 +39,9 @@ def _attend_to_pages(
     paging = cache, batch.page_table, batch.kv_lens
     gate = project("mla_in", x, layer.in_proj, exchanges.mla_latents.outbox)
     q_a = mla_append(exchanges.mla_latents.gathered(len(x)), layer.q_norm, layer.kv_norm, *paging)
-    own, shared = layer.split_query(project("mla_query", q_a, layer.q_b))
-    absorbed = project_small("mla_absorb", own, layer.k_up).unflatten(1, layer.k_up.shape[:2])
-    return mla_decode(absorbed, shared, gate, layer.v_up, layer.scale, *paging)
+    q_nope, q_pe = layer.split_query(project("mla_query", q_a, layer.q_b))
+    absorbed = project_small("mla_absorb", q_nope, layer.k_up).unflatten(1, layer.k_up.shape[:2])
+    return mla_decode(absorbed, q_pe, gate, layer.v_up, layer.scale, *paging)
 
 
 def attend_any_rows(

@@ -13,7 +13,7 @@ MAPPING = Mapping(tp_size=16, moe_tp_size=16, moe_ep_size=1)
 
 def criteria(deployment: Deployment) -> Iterator[Criterion]:
     yield from requirements.layout(deployment, MAPPING)
-    # >>> tp16_moetp16ep1: it has no spec_worker (replaces 0 lines)
+    # >>> tp16_moetp16ep1: it has no decode_drafter (replaces 0 lines)
     yield Criterion(
         "speculative_config.decoding_type",
         deployment.speculation,

@@ -76,5 +76,5 @@ def project_kda(project: Project, layer: Kda, x: Tensor) -> Tensor:
 
 
 def dense_mlp(project: Project, mlp: DenseMlp, x: Tensor, outbox: Outbox) -> None:
-    activation = situ(project("dense_in", x, mlp.in_proj), mlp.limits)
+    activation = situ(project("dense_in", x, mlp.in_proj), mlp.clamps)
     project("dense_out", activation, mlp.out_proj, outbox)

@@ -5,7 +5,7 @@ from torch import Tensor
 from kimi_k3_vl.layers.moe import LatentMoe
 from kimi_k3_vl.ops.moe.experts import experts
 from kimi_k3_vl.ops.moe.latent_norm import latent_norm
-from kimi_k3_vl.ops.moe.route import route
+from kimi_k3_vl.ops.moe.select_experts import select_experts
 
 from .decode_comm import Exchanges
 from .decode_gemv import Project
@@ -13,8 +13,8 @@ from .decode_gemv import Project
 
 def latent_moe(project: Project, exchanges: Exchanges, moe: LatentMoe, x: Tensor) -> None:
     shared = project("moe_front", x, moe.in_proj, exchanges.moe_front.outbox, fp32=True)
-    routing = route(exchanges.moe_front.gathered(len(x)), moe.router)
-    experts(routing, moe.experts, moe.limits, exchanges.moe_latent.outbox)
+    routing = select_experts(exchanges.moe_front.gathered(len(x)), moe.router)
+    experts(routing, moe.experts, moe.clamps, exchanges.moe_latent.outbox)
     routed = exchanges.moe_latent.to_sum(len(x))
-    tail = latent_norm(routed, moe.norm, moe.norm_start, moe.eps, shared, moe.limits)
+    tail = latent_norm(routed, moe.norm, moe.norm_start, moe.eps, shared, moe.clamps)
     project("moe_tail", tail, moe.out_proj, exchanges.feed_forward.outbox)

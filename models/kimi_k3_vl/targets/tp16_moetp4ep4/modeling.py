@@ -11,9 +11,9 @@ from kimi_k3_vl.batch import Batch, Caches
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.layers.attn_res import ResidualStream
+from kimi_k3_vl.layers.aux_hidden import AuxHiddenStates
 from kimi_k3_vl.layers.mlp import DenseMlp
 from kimi_k3_vl.layers.model import KimiK3, last_rows
-from kimi_k3_vl.layers.taps import Probe
 from kimi_k3_vl.ops.comm.gather import gather
 from kimi_k3_vl.ops.comm.push import push
 from kimi_k3_vl.ops.gemm.gemv import gemv
@@ -23,7 +23,7 @@ from kimi_k3_vl.ops.mla.mla_append import mla_append
 from kimi_k3_vl.ops.mla.mla_decode import mla_decode
 from kimi_k3_vl.ops.moe.experts import experts
 from kimi_k3_vl.ops.moe.latent_norm import latent_norm
-from kimi_k3_vl.ops.moe.route import route
+from kimi_k3_vl.ops.moe.select_experts import select_experts
 from kimi_k3_vl.ops.moe.situ import situ
 from kimi_k3_vl.ops.norm.attn_res import attn_res
 from kimi_k3_vl.ops.norm.embed_norm import embed_norm
@@ -37,7 +37,7 @@ from .weights import open_shard
 
 OPS = (
     attn_res, embed_norm, experts, gather, gemv, kda_decode, kda_verify, latent_norm, mla_append,
-    mla_decode, push, route, situ,
+    mla_decode, push, select_experts, situ,
 )  # fmt: skip
 
 
@@ -46,7 +46,7 @@ class StepKind(enum.Enum):
     WIDE = "wide"  # 9 to 64 of them
     VERIFY = "verify"  # up to 8 tokens, of requests with drafts
     WIDE_VERIFY = "wide verify"  # 9 to 64 of them
-    SMALL = "small"  # up to 8 tokens, of which some are a prompt's
+    SHORT_PREFILL = "short prefill"  # up to 8 tokens, of which some are a prompt's
     GENERIC = "generic"
 
 
@@ -54,7 +54,7 @@ def classify(batch: Batch) -> StepKind:
     """From host counts alone, so that capture, replay and all ranks agree."""
     small = batch.num_tokens <= MAX_SMALL_TOKENS
     if batch.num_contexts:
-        return StepKind.SMALL if small and batch.images is None else StepKind.GENERIC
+        return StepKind.SHORT_PREFILL if small and batch.images is None else StepKind.GENERIC
     if batch.num_tokens > MAX_WIDE_TOKENS:
         return StepKind.GENERIC
     if batch.verifies:
@@ -85,17 +85,17 @@ class DecodeModel(KimiK3):
             StepKind.WIDE: Step(project_wide, wide, attend_one_token_each),
             StepKind.VERIFY: Step(project_small, small, attend_drafts),
             StepKind.WIDE_VERIFY: Step(project_wide, wide, attend_drafts),
-            StepKind.SMALL: Step(project_small, small, attend_any_rows),
+            StepKind.SHORT_PREFILL: Step(project_small, small, attend_any_rows),
         }
 
-    def forward(self, batch: Batch, caches: Caches, probe: Probe | None = None) -> Tensor:
+    def forward(self, batch: Batch, caches: Caches, aux: AuxHiddenStates | None = None) -> Tensor:
         kind = classify(batch)
         if kind is StepKind.GENERIC:
-            return self.forward_generic(batch, caches, probe)
-        return self.forward_decode(self._steps[kind], batch, caches, probe)
+            return self.forward_generic(batch, caches, aux)
+        return self.forward_decode(self._steps[kind], batch, caches, aux)
 
     def forward_decode(
-        self, step: Step, batch: Batch, caches: Caches, probe: Probe | None
+        self, step: Step, batch: Batch, caches: Caches, aux: AuxHiddenStates | None
     ) -> Tensor:
         project, exchanges, tokens = step.project, step.exchanges, batch.num_tokens
         stream = ResidualStream(self.config, tokens, self.embedding)
@@ -111,10 +111,10 @@ class DecodeModel(KimiK3):
                 dense_mlp(project, feed_forward, x, exchanges.feed_forward.outbox)
             else:
                 latent_moe(project, exchanges, feed_forward, x)
-            tap = probe.after(index) if probe else None
+            tap = aux.after(index) if aux else None
             x = stream.add(exchanges.feed_forward.to_sum(tokens), layer.after_feed_forward, tap=tap)
         x = last_rows(x, batch)
-        if probe:
+        if aux:
             return project("head", x, self.head, fp32=True)
         project("head", x, self.head, exchanges.logits.outbox, fp32=True)
         return gather(exchanges.logits.gathered(len(x)))[:, : self.config.vocab_size]

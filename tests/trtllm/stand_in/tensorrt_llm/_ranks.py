@@ -30,9 +30,9 @@ def mpi_disabled():
 def mpi_allgather(obj):
     comm = current.get()
     _posted[comm.rank] = obj
-    comm.hand_over()
+    comm.yield_rank()
     everyone = [_posted[rank] for rank in range(comm.size)]
-    comm.hand_over()
+    comm.yield_rank()
     return everyone
 
 

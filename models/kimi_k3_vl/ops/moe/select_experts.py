@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kimi_k3_vl.ops.comm.lamport import Inbox, example_inbox, share_of
 from kimi_k3_vl.ops.core.launch import run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 GROUP = 8  # tokens that share one pass over an expert's weights: the columns of one mma
 MAX_PLANNED_TOKENS = 64  # Longer steps get no groups: `grouped_experts` sorts their pairs itself.
@@ -58,7 +58,7 @@ class Routing:
         )
 
 
-class Route(Op):
+class SelectExperts(Op):
     """Each part of `inbox` is a rank's fp32 [share of the latent | share of the logits]."""
 
     CELLS = (
@@ -75,8 +75,8 @@ class Route(Op):
     def launch(self, inbox: Inbox, router: Router) -> Routing:
         out = Routing.empty(len(inbox.parts), router)
         run_cuda(
-            "route", inbox.device, inbox.parts, inbox.patience_ms, router.bias, router.scale,
-            router.local.start, len(router.local), router.arrivals, out.latent, out.ids,
+            "select_experts", inbox.device, inbox.parts, inbox.timeout_ms, router.bias,
+            router.scale, router.local.start, len(router.local), router.arrivals, out.latent, out.ids,
             out.weights, out.group_experts, out.group_pairs,
         )  # fmt: skip
         return out
@@ -108,8 +108,8 @@ class Route(Op):
             super().compare(_canonical_groups(got), _canonical_groups(want))
 
     def example(
-        self, draw: Draw, tokens: int, experts: int = 896, latent: int = 3584, top_k: int = 16,
-        ranks: int = 16, local: range | None = None, spread: float = 1,
+        self, draw: RandomInputs, tokens: int, experts: int = 896, latent: int = 3584,
+        top_k: int = 16, ranks: int = 16, local: range | None = None, spread: float = 1,
     ) -> dict[str, Any]:  # fmt: skip
         width = share_of(latent, ranks) + share_of(experts, ranks)
         parts = draw.normal(tokens, ranks, width, std=spread, dtype=torch.float32)
@@ -153,4 +153,4 @@ def _canonical_groups(routing: Routing) -> Tensor:
     return keys if len(routing.ids) <= GROUP else keys.sort().values
 
 
-route = Route()
+select_experts = SelectExperts()

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from kimi_k3_vl.ops.comm.lamport import Inbox, example_inbox
 from kimi_k3_vl.ops.core.launch import run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
-from kimi_k3_vl.ops.spec.nominate import BALLOT_WIDTH
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
+from kimi_k3_vl.ops.spec.local_argmax import CANDIDATE_WIDTH
 
 
-class Winners(NamedTuple):
+class Argmax(NamedTuple):
     ids: Tensor  # int32 [rows]
     logits: Tensor  # float32 [rows]
     embedded: Tensor | None  # each winner's row of the table
 
 
-class Elect(Op):
-    """The best of the candidates that `nominate` sent. Ties go to the lowest id."""
+class GlobalArgmax(Op):
+    """The best of the candidates that `local_argmax` sent. Ties go to the lowest id."""
 
     CELLS = (
         Cell("a step of the Markov chain", rows=1, ranks=16, width=256),
@@ -27,34 +27,34 @@ class Elect(Op):
         Cell("the most ranks, after a general collective", rows=7, ranks=32, width=8, polled=False),
     )
 
-    def launch(self, inbox: Inbox, table: Tensor | None = None) -> Winners:
+    def launch(self, inbox: Inbox, table: Tensor | None = None) -> Argmax:
         rows = len(inbox.parts)
-        out = Winners(
+        out = Argmax(
             inbox.parts.new_empty(rows, dtype=torch.int32),
             inbox.parts.new_empty(rows),
             None if table is None else table.new_empty(rows, table.shape[1]),
         )
-        run_cuda("elect", inbox.device, inbox.parts, inbox.patience_ms, table, *out)
+        run_cuda("global_argmax", inbox.device, inbox.parts, inbox.timeout_ms, table, *out)
         return out
 
-    def reference(self, inbox: Inbox, table: Tensor | None = None) -> Winners:
+    def reference(self, inbox: Inbox, table: Tensor | None = None) -> Argmax:
         logits, ids = inbox.take()[..., :2].unbind(2)
         best = logits.amax(1)
         ids = ids.masked_fill(logits < best[:, None], torch.inf).amin(1).int()
-        return Winners(ids, best, None if table is None else table[ids])
+        return Argmax(ids, best, None if table is None else table[ids])
 
     def is_valid(self, inbox: Inbox, table: Tensor | None = None) -> None:
         require(len(inbox.parts), "there must be a row")
 
-    def compare(self, got: Winners, want: Winners) -> None:
-        for name, ours, theirs in zip(Winners._fields, got, want, strict=True):
+    def compare(self, got: Argmax, want: Argmax) -> None:
+        for name, ours, theirs in zip(Argmax._fields, got, want, strict=True):
             if theirs is not None and (ours is None or not torch.equal(ours, theirs)):
-                raise AssertionError(f"elect differs from its reference in {name}")
+                raise AssertionError(f"global_argmax differs from its reference in {name}")
 
     def example(
-        self, draw: Draw, rows: int, ranks: int, width: int = 0, polled: bool = True
+        self, draw: RandomInputs, rows: int, ranks: int, width: int = 0, polled: bool = True
     ) -> dict[str, Any]:
-        parts = draw.integers(0, 163840, rows, ranks, BALLOT_WIDTH, dtype=torch.float32)
+        parts = draw.integers(0, 163840, rows, ranks, CANDIDATE_WIDTH, dtype=torch.float32)
         parts[..., 0] = draw.integers(-3, 2, rows, ranks, dtype=torch.float32)
         return {
             "inbox": example_inbox(parts, polled),
@@ -62,4 +62,4 @@ class Elect(Op):
         }
 
 
-elect = Elect()
+global_argmax = GlobalArgmax()

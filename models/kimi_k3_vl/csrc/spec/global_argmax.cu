@@ -1,5 +1,5 @@
 // A warp takes one row, with a lane for each rank.
-#include "ballot.cuh"
+#include "argmax.cuh"
 
 struct Arguments {
   Inbox inbox;
@@ -21,10 +21,10 @@ __global__ void __launch_bounds__(32) elect_kernel(const Arguments a) {
   }
 }
 
-void elect(TensorView parts, int patience_ms, MaybeTensor table, TensorView ids, TensorView logits,
+void global_argmax(TensorView parts, int timeout_ms, MaybeTensor table, TensorView ids, TensorView logits,
            MaybeTensor embedded, bool pdl) {
   const int rows = ids.size(0), width = table.has_value() ? table.value().size(1) : 0;
-  const Arguments a{Inbox::of<float>(parts, patience_ms, rows, 4),
+  const Arguments a{Inbox::of<float>(parts, timeout_ms, rows, 4),
                     view<bf16>(table, "table", {-1, width}),
                     view<bf16>(embedded, "embedded", {rows, width}),
                     view<int>(ids, "ids", {rows}, 4), view<float>(logits, "logits", {rows}, 4)};
@@ -33,4 +33,4 @@ void elect(TensorView parts, int patience_ms, MaybeTensor table, TensorView ids,
   launch(elect_kernel, {dim3(rows), 32}, ids.device(), pdl, a);
 }
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(elect, elect);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(global_argmax, global_argmax);

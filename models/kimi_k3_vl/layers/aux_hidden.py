@@ -8,16 +8,16 @@ from kimi_k3_vl.ops.norm.attn_res import Tap
 
 
 @dataclass(frozen=True)
-class Taps:
+class AuxLayers:
     layers: tuple[int, ...]  # each is taken once that layer has finished
     mixture: bool  # the next reader's blend before its norm, or else the running sum
 
 
 @dataclass(frozen=True)
-class Probe:
+class AuxHiddenStates:
     """Where one step leaves its taps."""
 
-    taps: Taps
+    taps: AuxLayers
     features: Tensor  # [tokens, taps, hidden]
 
     def after(self, layer: int) -> Tap | None:
@@ -27,7 +27,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Scores:
+class ModelOutput:
     # float32 [contexts + generation tokens, this rank's share of the padded vocabulary]
     logits: Tensor
     features: Tensor  # [tokens, taps * hidden]

@@ -239,7 +239,7 @@ __global__ void __launch_bounds__(kThreads, 8) route_kernel(const Arguments a) {
 
 }  // namespace many_rows
 
-void route(TensorView parts, int patience_ms, TensorView bias, double scale, int first_local,
+void select_experts(TensorView parts, int timeout_ms, TensorView bias, double scale, int first_local,
            int locals, TensorView arrivals, TensorView latent, TensorView ids, TensorView weights,
            TensorView group_experts, TensorView group_pairs, bool pdl) {
   const int tokens = ids.size(0), top_k = ids.size(1), experts = bias.size(0);
@@ -249,7 +249,7 @@ void route(TensorView parts, int patience_ms, TensorView bias, double scale, int
   REQUIRE(experts <= kMaxExperts && top_k <= std::min(experts, kMaxTopK))
       << "the top " << top_k << " of " << experts << " experts is not supported";
   REQUIRE(ids.IsContiguous() && group_pairs.IsContiguous()) << "the plan must be contiguous";
-  const Arguments a{Inbox::of<float>(parts, patience_ms, tokens, latent_share + router_share),
+  const Arguments a{Inbox::of<float>(parts, timeout_ms, tokens, latent_share + router_share),
                     view<float>(bias, "bias", {experts}),
                     float(scale),
                     first_local,
@@ -262,7 +262,7 @@ void route(TensorView parts, int patience_ms, TensorView bias, double scale, int
                     view<int>(group_experts, "group_experts", {1 + groups}, 4),
                     view<int>(group_pairs, "group_pairs", {groups, kGroup})};
   if (groups == 0) {
-    REQUIRE(patience_ms == 0) << "a step without groups cannot poll";
+    REQUIRE(timeout_ms == 0) << "a step without groups cannot poll";
     return launch(many_rows::route_kernel, {dim3(tokens), kThreads}, ids.device(), pdl, a);
   }
   const dim3 blocks(tokens, 1 + ceil_div(width, 4 * kThreads));
@@ -271,4 +271,4 @@ void route(TensorView parts, int patience_ms, TensorView bias, double scale, int
          ids.device(), pdl, a);
 }
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(route, route);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(select_experts, select_experts);

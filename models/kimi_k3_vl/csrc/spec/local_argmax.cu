@@ -1,4 +1,4 @@
-#include "ballot.cuh"
+#include "argmax.cuh"
 
 constexpr int kThreads = 1024, kAtOnce = 3;
 
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) nominate_kernel(const Arguments a) {
   if (sends) store_relaxed(a.rows.at(row) + offset / 16, best.sendable());
 }
 
-void nominate(TensorView logits, MaybeTensor bias, int first_id, int vocab_size, TensorView rows,
+void local_argmax(TensorView logits, MaybeTensor bias, int first_id, int vocab_size, TensorView rows,
               TensorView offsets, bool pdl) {
   const int count = logits.size(0), width = logits.size(1);
   view<float>(rows, "outbox", {-1, 4});
@@ -63,4 +63,4 @@ void nominate(TensorView logits, MaybeTensor bias, int first_id, int vocab_size,
   launch(nominate_kernel, {dim3(count), kThreads}, rows.device(), pdl, a);
 }
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(nominate, nominate);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(local_argmax, local_argmax);

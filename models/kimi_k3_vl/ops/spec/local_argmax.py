@@ -8,13 +8,13 @@ from torch import Tensor
 
 from kimi_k3_vl.ops.comm.lamport import Outbox, example_outbox
 from kimi_k3_vl.ops.core.launch import run_cuda
-from kimi_k3_vl.ops.core.op import Cell, Draw, Op, require
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
-BALLOT_WIDTH = 4  # float32: a logit, its id, and the rest of a 16-byte vector
+CANDIDATE_WIDTH = 4  # float32: a logit, its id, and the rest of a 16-byte vector
 
 
-class Nominate(Op):
-    """Sends each row's best of `logits + bias`, fp32 [rows, ids from `first_id` on], to `elect`.
+class LocalArgmax(Op):
+    """Pushes each row's best of `logits + bias`, which are fp32 [rows, ids from `first_id` on].
 
     Ties go to the lowest id. Padding counts as -inf, and NaN as +inf, so that a host sees it.
     """
@@ -34,7 +34,7 @@ class Nominate(Op):
         self, logits: Tensor, bias: Tensor | None, first_id: int, vocab_size: int, outbox: Outbox
     ) -> None:
         run_cuda(
-            "nominate", logits.device, logits, bias, first_id, vocab_size, outbox.rows[0],
+            "local_argmax", logits.device, logits, bias, first_id, vocab_size, outbox.rows[0],
             outbox.offsets,
         )  # fmt: skip
 
@@ -54,7 +54,7 @@ class Nominate(Op):
         require(first_id + logits.shape[1] <= 2**24, "an id must be exact in float32")
 
     def example(
-        self, draw: Draw, rows: int, share: int, first_id: int, bias: bool = False
+        self, draw: RandomInputs, rows: int, share: int, first_id: int, bias: bool = False
     ) -> dict[str, Any]:
         def tying(*shape: int) -> Tensor:
             return draw.normal(*shape, dtype=torch.float32).round()
@@ -66,8 +66,8 @@ class Nominate(Op):
             "bias": tying(rows, share) if bias else None,
             "first_id": first_id,
             "vocab_size": 163840,
-            "outbox": example_outbox(logits, 16, BALLOT_WIDTH),
+            "outbox": example_outbox(logits, 16, CANDIDATE_WIDTH),
         }
 
 
-nominate = Nominate()
+local_argmax = LocalArgmax()

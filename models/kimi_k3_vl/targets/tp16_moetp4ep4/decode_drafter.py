@@ -25,7 +25,7 @@ SITES = {
 }
 
 
-class SpecWorker(Drafter):
+class DecodeDrafter(Drafter):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         rest = self.config.hidden_size, self.head.dtype, self.head.device
