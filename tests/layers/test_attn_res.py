@@ -5,10 +5,10 @@ import types
 import pytest
 import torch
 
+from kimi_k3_vl.config import environment
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.attn_res import AttnResNorm, ResidualStream, fusion
 from kimi_k3_vl.ops.comm.lamport import Inbox
-from kimi_k3_vl.ops.core import launch
 from tests import oracle
 
 SWITCH, CEILING = "KIMI_K3_FUSED_ATTN_RES", "KIMI_K3_FUSED_ATTN_RES_MAX_TOKENS"
@@ -19,7 +19,7 @@ ROWS = (1, 16, 32, 33)
 @pytest.fixture
 def with_variables(monkeypatch):
     def forget():
-        for cached in (fusion, launch.switch, launch.positive):
+        for cached in (fusion, environment.switch, environment.positive):
             cached.cache_clear()
 
     def read(variables):

@@ -76,8 +76,8 @@ class SelectExperts(Op):
         out = Routing.empty(len(inbox.parts), router)
         run_cuda(
             "select_experts", inbox.device, inbox.parts, inbox.timeout_ms, router.bias,
-            router.scale, router.local.start, len(router.local), router.arrivals, out.latent, out.ids,
-            out.weights, out.group_experts, out.group_pairs,
+            router.scale, router.local.start, len(router.local), router.arrivals, out.latent,
+            out.ids, out.weights, out.group_experts, out.group_pairs,
         )  # fmt: skip
         return out
 
