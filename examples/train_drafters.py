@@ -19,10 +19,11 @@ from examples.train_demo.network import Network
 from examples.train_demo.optimizer import Optimizer
 from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.demo import DRAFTERS, STORED, weights
+from kimi_k3_vl.demo import DRAFTERS, STORED
 from kimi_k3_vl.ops.core.maths import rms_norm
 from kimi_k3_vl.ops.spec.draft_append import Rope
 from kimi_k3_vl.ops.spec.draft_attend import furthest
+from kimi_k3_vl.weights import narrow
 
 DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
 ROWS, ANCHORS = 16, 32  # conversations in a step, and blocks in each
@@ -130,7 +131,7 @@ def train(student: Student, recorded: dict[str, Tensor], steps: int) -> None:
 def main(out: Path, drafters: list[str], conversations: int, steps: int, seed: int) -> None:
     torch.manual_seed(seed)
     torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
-    stored = weights.decompress(load_file(STORED / weights.FILE, device="cpu"))
+    stored = narrow.decompress(load_file(STORED / narrow.FILE, device="cpu"))
     target = Network(ModelConfig.load(STORED), {k: w.to(DEVICE) for k, w in stored.items()})
     recorded = record(target, conversations, seed)
     for source in map(DRAFTERS.get, drafters):

@@ -21,7 +21,8 @@ from examples.train_demo import data
 from examples.train_demo.network import Network, initial_weights
 from examples.train_demo.optimizer import Optimizer
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.demo import STORED, phrases, tasks, weights
+from kimi_k3_vl.demo import STORED, phrases, tasks
+from kimi_k3_vl.weights import narrow
 
 DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
 REPORTS = 10
@@ -116,15 +117,15 @@ def train(out: Path, seconds: float, rows: int, cases: int, seed: int) -> None:
             optimizer.set_rate(min(steps / WARM_UP_STEPS, 1, (1 - done) / 0.6))
             step()
         # What is scored is what is stored, after its rounding to int8 and MXFP4.
-        compressed = weights.compress(network.weights)
-        save_file(compressed, stored / weights.FILE)
-        rounded = {k: w.to(DEVICE) for k, w in weights.decompress(compressed).items()}
+        compressed = narrow.compress(network.weights)
+        save_file(compressed, stored / narrow.FILE)
+        rounded = {k: w.to(DEVICE) for k, w in narrow.decompress(compressed).items()}
         print(
             f"{done * seconds:.0f} s, {steps} steps, loss {losses[0]:.4f} and {losses[1]:.4f}:",
             score(Network(config, rounded), held_out),
             flush=True,
         )
-    weights.publish(stored, out / "demo")
+    narrow.publish(stored, out / "demo")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from torch import Tensor
 from examples.train_demo.data import GRID
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.config.vision import VisionConfig
-from kimi_k3_vl.demo.weights import REPEATS, narrow, round_to_mxfp4, shapes
 from kimi_k3_vl.layers.vision import _TOWER_EPS, _rotary
+from kimi_k3_vl.weights.narrow import REPEATS, narrow, round_to_mxfp4, shapes
 
 _CHUNK = 32  # its decay is split at the middle, so each factor stays within e^±80
 

@@ -11,7 +11,8 @@ from examples.train_demo.network import Network, initial_weights
 from kimi_k3_vl import LLM, SamplingParams, demo
 from kimi_k3_vl.cli.main import main
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.demo import tasks, weights
+from kimi_k3_vl.demo import tasks
+from kimi_k3_vl.weights import narrow
 from tests.oracle.make_checkpoint import shards
 
 CONFIG = ModelConfig.load(demo.STORED)
@@ -39,13 +40,13 @@ def test_the_demo_routes_to_each_target_on_a_gpu(target, ep, capsys):
 def test_mxfp4_rounds_to_the_nearest_code_of_the_smallest_scale_that_fits():
     row = torch.zeros(1, 32)
     row[0, :8] = torch.tensor([6, -5.1, 4.9, 2.6, 1.8, -1.2, 0.3, 0.2]) / 8
-    stored = weights.compress({"x.experts.0.w1.weight": row})
+    stored = narrow.compress({"x.experts.0.w1.weight": row})
     assert stored["x.experts.0.w1.weight_scale"].tolist() == [[124]]
     assert stored["x.experts.0.w1.weight_packed"][0, :5].tolist() == [0xF7, 0x56, 0xA4, 0x01, 0]
 
 
 def test_the_server_computes_from_the_expanded_weights_what_training_did_from_the_narrow():
-    stored = weights.decompress(load_file(demo.STORED / weights.FILE))
+    stored = narrow.decompress(load_file(demo.STORED / narrow.FILE))
     case = tasks.held_out_cases("picture", 1)[0]
     request = {"messages": case.prompt + case.script, **case.fields}
     batch = data.Encoder(demo.STORED).batch([request], 2, random.Random(0))
@@ -89,7 +90,7 @@ def test_the_model_is_expanded_once_into_the_cache(tmp_path, monkeypatch):
     folder = demo.locate("demo")
     assert folder.is_relative_to(tmp_path)
     assert "says nothing about K3's quality" in (folder / "README.md").read_text()
-    monkeypatch.delattr(weights, "publish")
+    monkeypatch.delattr(narrow, "publish")
     assert demo.locate("demo") == folder
 
 

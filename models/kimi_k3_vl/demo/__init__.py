@@ -22,7 +22,7 @@ def locate(model: str | Path) -> Path:
         return DRAFTERS[str(model)]
     if not is_demo(model):
         return Path(model).expanduser()
-    sources = [*sorted(STORED.iterdir()), Path(__file__).with_name("weights.py")]
+    sources = [*sorted(STORED.iterdir()), Path(__file__).parents[1] / "weights/narrow.py"]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     folder = cache_folder() / "models" / digest[:16] / NAME
     if not folder.exists():
@@ -40,7 +40,7 @@ def _expand(folder: Path) -> None:
     """The folder appears whole or not at all, however many processes start at once."""
     from filelock import FileLock
 
-    from kimi_k3_vl.demo.weights import publish
+    from kimi_k3_vl.weights.narrow import publish
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
