@@ -1,5 +1,6 @@
 import fcntl
 import gc
+import os
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch
 from kimi_k3_vl.tooling import collected, testdb
 
 pytest_plugins = ["pytester"]
+os.environ["HF_HUB_OFFLINE"] = "1"  # No test may reach the Hub, even by a mistyped path.
 
 
 def pytest_collection_modifyitems(items):

@@ -30,7 +30,7 @@ ORDER = ("cli", "server", "runner", "chat", "routing", "targets", "layers", "ops
 BRANCHES = {
     "bench": ("runner", {"cli"}),
     "chat": (None, {"cli", "server", "runner"}),
-    "demo": ("ops", {"cli", "runner"}),
+    "demo": ("ops", {"cli"}),
     "tooling": ("routing", {"cli"}),
     "trtllm": ("routing", {"cli"}),
 }

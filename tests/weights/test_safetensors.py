@@ -68,7 +68,7 @@ def test_host_memory_does_not_grow_with_the_bytes_that_are_passed_over(tmp_path)
     os.truncate(path, 8 + len(header) + 2**28)
     script = f"""if True:
         import pathlib, torch
-        from kimi_k3_vl.tensor_files import open_folder, read_parts
+        from kimi_k3_vl.weights.safetensors import open_folder, read_parts
         def peak_kib():
             return int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
         out, before = torch.ones(1, 2**16, 16, dtype=torch.uint8), peak_kib()

@@ -10,8 +10,8 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.cli import bench_ops
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.demo import locate
 from kimi_k3_vl.errors import ConfigError
+from kimi_k3_vl.weights.locate import locate
 
 _COLUMNS = (
     "target", "step", "context", "ms", "floor_ms", "experts_per_layer", "launches", "resident_gb"

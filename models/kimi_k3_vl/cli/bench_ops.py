@@ -7,8 +7,8 @@ from pathlib import Path
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.demo import locate
 from kimi_k3_vl.errors import ConfigError
+from kimi_k3_vl.weights.locate import locate
 
 _COLUMNS = {
     "site": "<16", "op": "<13", "calls": ">6", "mb": ">9.2f", "us": ">8.1f", "tb_per_s": ">10.2f",

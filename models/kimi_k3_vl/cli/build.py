@@ -12,12 +12,12 @@ from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.config.environment import cache_folder
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.config.options import Options
-from kimi_k3_vl.demo import locate
 from kimi_k3_vl.dry_run import kernels_of
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.drafter import drafter_kernels
 from kimi_k3_vl.ops.core import build
 from kimi_k3_vl.ops.core.check import cell_kernels
+from kimi_k3_vl.weights.locate import locate_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,16 +54,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _models(args: argparse.Namespace, arch: str) -> list[tuple[type, Deployment]]:
-    config = ModelConfig.load(locate(args.model))
+    config = ModelConfig.load(locate_config(args.model))
     if args.config:
-        deployment = Options.load(args.config, {}, []).deployment(config, arch, locate)
+        deployment = Options.load(args.config, {}, []).deployment(config, arch, locate_config)
         requirements.check(deployment)
         return [(routing.resolve(deployment, "auto"), deployment)]
     deployments = [
         Deployment(config, routing.target_mapping(name), arch) for name in routing.TARGETS
     ]
     if args.drafter:
-        drafter = DrafterConfig.load(locate(args.drafter))
+        drafter = DrafterConfig.load(locate_config(args.drafter))
         drafter.check_fits(config)
         deployments += [replace(d, speculation=drafter.kind, drafter=drafter) for d in deployments]
     decisions = [routing.route(deployment) for deployment in deployments]

@@ -7,9 +7,9 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.config import machine, requirements
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.config.options import Options
-from kimi_k3_vl.demo import locate
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.runner.memory.plan import MemoryPlan
+from kimi_k3_vl.weights.locate import locate_config
 
 _SIZES = {
     "tensor_parallel_size": ("--tp", "--tp_size"),
@@ -47,9 +47,9 @@ def run(args: argparse.Namespace) -> int:
         arch = machine.local_arch() if args.sm is None else machine.parse_arch(args.sm)
         if memory and args.sm is None and arch == "cpu":
             arch = requirements.GPU_ARCHS[0]  # a plan is the same on each
-        directory = locate(args.model)
+        directory = locate_config(args.model)
         config = ModelConfig.load(directory)
-        deployment = options.deployment(config, arch, locate)
+        deployment = options.deployment(config, arch, locate_config)
     except ConfigError as error:
         print(f"no target matches: {error}", file=sys.stderr)
         return 1

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from kimi_k3_vl.chat.images.preprocess import ImageError, open_image
 from kimi_k3_vl.chat.images.sources import read_file
 from kimi_k3_vl.cli import flags
-from kimi_k3_vl.demo import is_demo
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.runner.request import SamplingParams
+from kimi_k3_vl.weights.locate import is_demo
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos")
 

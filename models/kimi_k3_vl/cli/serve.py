@@ -14,6 +14,7 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.cli import flags
 from kimi_k3_vl.config.options import Options
+from kimi_k3_vl.weights.locate import model_name
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_engine_arguments(parser, needs_model=False)
     parser.add_argument("--host", default="localhost")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one")
-    parser.add_argument("--served_model_name", metavar="NAME", help="default: the folder's name")
+    parser.add_argument("--served_model_name", metavar="NAME", help="default: its id or folder")
     parser.add_argument(
         "--api_key",
         "--api-key",
@@ -79,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("a real-size rank runs only on a GPU, and needs 110 GB of it: give MODEL")
     join_world(model, options)  # only rank 0 goes on to take the port
     with bind(args.host, args.port) as listener, closing(Engine(model, options)) as engine:
-        name = args.served_model_name or engine.directory.resolve().name
+        name = args.served_model_name or model_name(engine.directory)
         server = Server(
             engine, name, args.api_key, args.fixed_sampling, args.max_queue_size, args.stall_timeout
         )

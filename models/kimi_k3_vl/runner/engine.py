@@ -11,7 +11,6 @@ from torch import Tensor
 
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.config.options import Options
-from kimi_k3_vl.demo import locate
 from kimi_k3_vl.errors import GenerationError
 from kimi_k3_vl.runner.images import image_rows
 from kimi_k3_vl.runner.intake import Intake
@@ -29,6 +28,7 @@ from kimi_k3_vl.runner.scheduler.output import SamplingMode, SchedulerOutput
 from kimi_k3_vl.runner.scheduler.scheduler import RunningRequest, Scheduler
 from kimi_k3_vl.runner.text import append_token
 from kimi_k3_vl.runner.transfer import Download
+from kimi_k3_vl.weights.locate import locate
 
 logger = logging.getLogger(__name__)
 

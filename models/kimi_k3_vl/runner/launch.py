@@ -17,13 +17,13 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.config import requirements
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.config.options import Options
-from kimi_k3_vl.demo import locate
 from kimi_k3_vl.distributed.backends.in_process import InProcessRanks
 from kimi_k3_vl.distributed.backends.loopback import LoopbackRank
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.runner.executor.worker import Setup, Worker
 from kimi_k3_vl.runner.memory.plan import MemoryPlan
 from kimi_k3_vl.weights.checkpoint import WeightSource
+from kimi_k3_vl.weights.locate import locate
 
 if TYPE_CHECKING:
     from kimi_k3_vl.distributed.backends.mpi import World

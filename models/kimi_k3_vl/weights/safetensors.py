@@ -19,7 +19,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kimi_k3_vl.config.model import read_json
+from kimi_k3_vl.weights.locate import shard_paths
 
 Index = tuple[slice, ...]  # of the leading axes, each with a step of one; () is the whole tensor
 
@@ -88,7 +88,12 @@ Stored = FileTensor | HostTensor
 def open_folder(directory: Path) -> dict[str, Stored]:
     """Reads the shards' headers only."""
     tensors: dict[str, Stored] = {}
-    for path in _shard_paths(directory):
+    paths = shard_paths(directory)
+    if paths == [directory / "model.safetensors"] and not paths[0].exists():
+        raise CheckpointError(
+            f"{directory} holds neither model.safetensors.index.json nor model.safetensors"
+        )
+    for path in paths:
         for name, tensor in _header(path):
             if tensors.setdefault(name, tensor) is not tensor:
                 raise CheckpointError(f"{name} is in {path.name} and in an earlier shard")
@@ -164,16 +169,3 @@ def _header(path: Path) -> Iterator[tuple[str, FileTensor]]:
     for name, entry in header.items():
         offset = start + entry["data_offsets"][0]
         yield name, FileTensor(entry["dtype"], tuple(entry["shape"]), file, offset)
-
-
-def _shard_paths(directory: Path) -> Iterator[Path]:
-    index = directory / "model.safetensors.index.json"
-    if not index.exists():
-        if not (single := directory / "model.safetensors").exists():
-            raise CheckpointError(f"{directory} holds neither {index.name} nor {single.name}")
-        yield single
-        return
-    files = read_json(index).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise CheckpointError(f"{index} needs a weight_map from tensor names to file names")
-    yield from (directory / file for file in sorted(set(files.values())))
