@@ -16,7 +16,9 @@ from kimi_k3_vl.ops.core import build
 from kimi_k3_vl.ops.core.check import cell_kernels
 from tests import oracle
 
-KERNEL = build.Kernel.of("experts_down", latent=128, width=32, peers=1, alone=False, pdl=True)
+KERNEL = build.Kernel.of(
+    "experts_down", latent=128, width=32, peers=1, exclusive_sm=False, pdl=True
+)
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +28,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 def shapes(kernels):
     """Each kernel's source and the constants that are not a matter of tuning."""
-    keys = ("heads", "rows", "k", "pushed", "fp32", "latent", "width", "peers", "alone")
+    keys = ("heads", "rows", "k", "pushed", "fp32", "latent", "width", "peers", "exclusive_sm")
     return {(k.name, *(dict(k.constants).get(key) for key in keys)) for k in kernels}
 
 

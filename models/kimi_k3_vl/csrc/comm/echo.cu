@@ -9,8 +9,8 @@ struct Arguments {
 };
 
 __global__ void __launch_bounds__(kThreads) echo_kernel(const Arguments a) {
-  await_predecessor();
-  release_successor();
+  pdl_wait();
+  pdl_launch_dependents();
   const int size = a.x.size[0], first = 4 * (blockIdx.x * kEach * kThreads + threadIdx.x);
   const int back = size - blockIdx.y * a.shift % size;
   uint4 batch[kEach];

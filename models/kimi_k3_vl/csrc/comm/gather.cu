@@ -8,8 +8,8 @@ struct Arguments {
 };
 
 __global__ void __launch_bounds__(kThreads) gather_kernel(const Arguments a) {
-  await_predecessor();
-  release_successor();
+  pdl_wait();
+  pdl_launch_dependents();
   const int token = blockIdx.x, vector = blockIdx.y * kThreads + threadIdx.x;
   if (vector >= a.out.size[1]) return;
   const int each = a.inbox.vectors();

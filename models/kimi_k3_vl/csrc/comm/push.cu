@@ -11,9 +11,9 @@ struct Arguments {
   bool scatter;
 };
 
-__device__ Eight sum_of_local_experts(const Arguments& a, int token, int vector) {
+__device__ Float8 sum_of_local_experts(const Arguments& a, int token, int vector) {
   constexpr int kBatch = 16;
-  Eight total;
+  Float8 total;
   for (int first = 0; first < a.inbox.ranks(); first += kBatch) {
     bool local[kBatch];
     uint4 batch[kBatch];
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) push_kernel(const Arguments a) {
   } else if (active) {
     v = a.inbox.ranks() == 1 ? a.inbox.read(token, 0, vector) : a.inbox.sum(token, vector).packed();
   }
-  auto sendable = [](uint32_t word) { return word == kEmpty ? 0 : word; };
+  auto sendable = [](uint32_t word) { return word == kSentinel ? 0 : word; };
   v = {sendable(v.x), sendable(v.y), sendable(v.z), sendable(v.w)};
   auto send = [&](int peer, int place) {
     store_relaxed(a.rows.at(token, place) + offsets[peer] / 16, v);
@@ -57,8 +57,8 @@ __global__ void __launch_bounds__(kThreads) push_kernel(const Arguments a) {
   } else if (active) {
     for (int peer = 0; peer < peers; ++peer) send(peer, vector);
   }
-  if (active) a.inbox.empty(token, vector);
-  await_predecessor();
+  if (active) a.inbox.reset(token, vector);
+  pdl_wait();
 }
 
 void push(TensorView parts, int timeout_ms, MaybeTensor ids, int first_local, int locals,

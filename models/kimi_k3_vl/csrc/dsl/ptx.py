@@ -130,13 +130,13 @@ def clock() -> Int32:
     return asm("mov.u32 $0, %clock;", [], [Int32])[0]
 
 
-def release_successor(when: Any = True) -> None:
+def pdl_launch_dependents(when: Any = True) -> None:
     """One warp's call counts for its block."""
     if when is not False:
         asm("griddepcontrol.launch_dependents;", [], when=when)
 
 
-def open_barriers(first: Int32, count: int, threads: int) -> None:
+def init_barriers(first: Int32, count: int, threads: int) -> None:
     """The whole block sets up `count` barriers, each of which waits for one arrival."""
     for start in range(0, count, threads):
         index = start + cute.arch.thread_idx()[0]

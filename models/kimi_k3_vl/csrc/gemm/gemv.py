@@ -61,7 +61,9 @@ class Program:
         self.looped = 0 if at_once else self.columns // self.span
         self.chains = 4 if self.all_tiles == 1 else 2
         # Few registers leave room for the launches on either side.
-        self.crowd = 5 if self.k <= 1024 else 2 if self.looped and self.all_tiles <= 5 else 1
+        self.min_blocks_per_sm = (
+            5 if self.k <= 1024 else 2 if self.looped and self.all_tiles <= 5 else 1
+        )
         self.blocks = -(-self.heads * self.rows // (self.own * self.team)) * self.team
         self.item = 4 if self.fp32 else 2
         self.partials = self.stages * self.stage_bytes  # float32 [team * warps, tokens, own]
@@ -87,7 +89,7 @@ class Program:
         ptx.launch(
             self.gemv(x, weight, out, outbox, offsets),
             self.blocks * ((x.shape[0] + TOKENS - 1) // TOKENS), THREADS, self.ready + 8, self.pdl,
-            stream, min_blocks_per_mp=self.crowd, cluster=self.cluster(),
+            stream, min_blocks_per_mp=self.min_blocks_per_sm, cluster=self.cluster(),
         )  # fmt: skip
 
     def cluster(self) -> tuple[int, int, int] | None:
@@ -95,7 +97,7 @@ class Program:
 
     @cute.kernel
     def gemv(self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any) -> None:
-        ptx.release_successor(self.release_percent < 0)
+        ptx.pdl_launch_dependents(self.release_percent < 0)
         (lane, warp), base = ptx.lane_and_warp(), ptx.shared_base()
         thread, (g, t) = 32 * warp + lane, ptx.divide(lane, 4)
         batch, block = ptx.divide(cute.arch.block_idx()[0], self.blocks)
@@ -106,7 +108,7 @@ class Program:
             first_row - member * self.own,
         )
 
-        ptx.open_barriers(base + self.barriers, self.stages + 2, THREADS)
+        ptx.init_barriers(base + self.barriers, self.stages + 2, THREADS)
         if cutlass.const_expr(self.team > 1):
             ptx.barrier_expect(base + self.swapped, self.staged - self.partials, thread == 0)
             cute.arch.cluster_arrive_relaxed()
@@ -233,7 +235,7 @@ class Program:
         for tile in range(self.all_tiles):
             stage = step * self.all_tiles + tile
             if tile == self.release[1]:
-                ptx.release_successor(step == self.release[0])
+                ptx.pdl_launch_dependents(step == self.release[0])
             turn, slot = ptx.divide(stage, self.stages)
             ptx.barrier_wait(base + self.barriers + 8 * slot, turn)
             for i, (start, exists) in enumerate(self.chunks(step, column)):

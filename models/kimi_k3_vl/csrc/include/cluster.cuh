@@ -15,7 +15,7 @@ __device__ inline void fence_refill() {
 
 // An mbarrier that completes a phase when the bytes that one thread announced have landed. A
 // store to another block rings it without the fence that a cluster barrier would cost.
-struct Doorbell {
+struct MBarrier {
   uint64_t state;
 
   __device__ void init(int arrivals = 1) {
@@ -40,7 +40,7 @@ struct Doorbell {
         : "memory");
   }
 
-  // Stores into `block`'s copy of `place`, and rings its copy of this doorbell.
+  // Stores into `block`'s copy of `place`, and rings its copy of this mbarrier.
   __device__ void send(int block, float* place, float x) {
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
                      in_block(place, block)),
@@ -56,7 +56,7 @@ struct Doorbell {
         : "memory");
   }
 
-  __device__ void copy_in(void* place, const void* source, int bytes) {
+  __device__ void bulk_load(void* place, const void* source, int bytes) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
             "r"(shared_address(place)),
@@ -74,11 +74,11 @@ struct Doorbell {
   }
 };
 
-// No block may send before every block's doorbells exist. Blocks along x are one cluster.
+// No block may send before every block's mbarriers exist. Blocks along x are one cluster.
 template <int kCount>
-__device__ inline void open_doorbells(Doorbell (&bells)[kCount]) {
+__device__ inline void init_barriers(MBarrier (&barriers)[kCount]) {
   if (threadIdx.x == 0) {
-    for (Doorbell& bell : bells) bell.init();
+    for (MBarrier& barrier : barriers) barrier.init();
   }
   __syncthreads();
   if (__clusterSizeInBlocks() > 1) {
@@ -87,7 +87,7 @@ __device__ inline void open_doorbells(Doorbell (&bells)[kCount]) {
 }
 
 // A row of bf16 with one 16-byte vector a thread, over one cluster. Rows lie along the grid's y.
-class RowTeam {
+class ClusterReduce {
  public:
   static constexpr int kMaxCluster = 8, kMaxWidth = 16384, kMaxQuads = 2;
 
@@ -104,10 +104,10 @@ class RowTeam {
 
   const int column = first_column();
 
-  __device__ RowTeam() {
-    __shared__ Doorbell bells[2];
-    open_doorbells(bells);
-    bells_ = bells;
+  __device__ ClusterReduce() {
+    __shared__ MBarrier barriers[2];
+    init_barriers(barriers);
+    barriers_ = barriers;
   }
 
   // Every thread gets the team's sums, with the same bits. Rounds alternate between two buffers:
@@ -118,20 +118,20 @@ class RowTeam {
     extern __shared__ float4 buffers[];
     const int lane = threadIdx.x % 32, warps = gridDim.x * blockDim.x / 32, warp = column / 256;
     float4* slots = buffers + round_ % 2 * kMaxQuads * warps;
-    Doorbell& bell = bells_[round_ % 2];
+    MBarrier& barrier = barriers_[round_ % 2];
     for (int i = 0; i < kQuads; ++i) {
       const float4 partial = over_lanes(values[i]);
       if (gridDim.x == 1) {
         if (lane == 0) slots[i * warps + warp] = partial;
       } else if (lane < gridDim.x) {
-        bell.send(lane, &slots[i * warps + warp], partial);
+        barrier.send(lane, &slots[i * warps + warp], partial);
       }
     }
     if (gridDim.x == 1) {
       __syncthreads();
     } else {
-      if (threadIdx.x == 0) bell.expect(kQuads * warps * sizeof(float4));
-      bell.wait(round_ / 2);
+      if (threadIdx.x == 0) barrier.expect(kQuads * warps * sizeof(float4));
+      barrier.wait(round_ / 2);
     }
     for (int i = 0; i < kQuads; ++i) {
       const float4 a = lane < warps ? slots[i * warps + lane] : float4{};
@@ -152,6 +152,6 @@ class RowTeam {
     return {lane_sum(v.x), lane_sum(v.y), lane_sum(v.z), lane_sum(v.w)};
   }
 
-  Doorbell* bells_;
+  MBarrier* barriers_;
   int round_ = 0;
 };

@@ -1,7 +1,7 @@
 // Argument checks, launching, and the device helpers that every kernel uses.
 //
 // Kernels overlap through programmatic dependent launch. One may start as soon as every block of
-// its predecessor has called `release_successor`, and `await_predecessor` then blocks until that
+// its predecessor has called `pdl_launch_dependents`, and `pdl_wait` then blocks until that
 // predecessor has ended. Every kernel awaits before it ends, so all earlier ones have ended too.
 //
 // Before awaiting, a kernel writes no tensor from torch's allocator, whose memory may be what the
@@ -110,13 +110,13 @@ void launch(void (*kernel)(Arguments), Grid grid, DLDevice device, bool pdl, Arg
   check(cudaLaunchKernelEx(&config, kernel, arguments));
 }
 
-__device__ inline void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-__device__ inline void release_successor() {
+__device__ inline void pdl_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
-// Volatile, so that the compiler keeps a load on its side of `await_predecessor`.
+// Volatile, so that the compiler keeps a load on its side of `pdl_wait`.
 __device__ inline uint4 load16(const void* place) {
   uint4 v;
   asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -138,12 +138,12 @@ __device__ inline uint32_t pack_bf16(float low, float high) {
 }
 
 // A 16-byte vector of bf16, widened.
-struct Eight {
+struct Float8 {
   float x[8] = {};
 
-  Eight() = default;
+  Float8() = default;
 
-  __device__ Eight(uint4 v) {
+  __device__ Float8(uint4 v) {
     const uint32_t words[4] = {v.x, v.y, v.z, v.w};
     for (int i = 0; i < 4; ++i) {
       x[2 * i] = __uint_as_float(words[i] << 16);
@@ -151,10 +151,10 @@ struct Eight {
     }
   }
 
-  __device__ static Eight load(const float* place) {
+  __device__ static Float8 load(const float* place) {
     const float4 low = as_floats(load16(place)), high = as_floats(load16(place + 4));
     const float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    Eight result;
+    Float8 result;
     for (int i = 0; i < 8; ++i) result.x[i] = values[i];
     return result;
   }
@@ -164,7 +164,7 @@ struct Eight {
             pack_bf16(x[6], x[7])};
   }
 
-  __device__ void add(const Eight& other, float factor = 1) {
+  __device__ void add(const Float8& other, float factor = 1) {
     for (int i = 0; i < 8; ++i) x[i] += factor * other.x[i];
   }
 
@@ -172,16 +172,16 @@ struct Eight {
     for (int i = 0; i < 8; ++i) x[i] *= factor;
   }
 
-  __device__ float dot(const Eight& other) const {
+  __device__ float dot(const Float8& other) const {
     float sum = 0;
     for (int i = 0; i < 8; ++i) sum += x[i] * other.x[i];
     return sum;
   }
 
   // RMSNorm's last step, for a row of `width` whose squares add up to `squares`.
-  __device__ uint4 normed(float squares, int width, float eps, const Eight& weight) const {
+  __device__ uint4 normed(float squares, int width, float eps, const Float8& weight) const {
     const float factor = rsqrtf(squares / width + eps);
-    Eight result;
+    Float8 result;
     for (int i = 0; i < 8; ++i) result.x[i] = weight.x[i] * round_bf16(x[i] * factor);
     return result.packed();
   }
@@ -211,8 +211,8 @@ struct Situ {
     return limited(gate, gate_limit) * sigmoid(gate) * limited(up, up_limit);
   }
 
-  __device__ uint4 operator()(const Eight& gate, const Eight& up) const {
-    Eight result;
+  __device__ uint4 operator()(const Float8& gate, const Float8& up) const {
+    Float8 result;
     for (int i = 0; i < 8; ++i) result.x[i] = (*this)(gate.x[i], up.x[i]);
     return result.packed();
   }

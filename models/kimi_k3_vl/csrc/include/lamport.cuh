@@ -21,7 +21,7 @@
 
 #include "common.cuh"
 
-constexpr uint32_t kEmpty = 0x80000000;
+constexpr uint32_t kSentinel = 0x80000000;
 
 __device__ inline void store_relaxed(uint4* place, uint4 v) {
   asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(place), "r"(v.x),
@@ -49,7 +49,7 @@ View<uint4, kAxes> vectors_of(TensorView tensor, const char* name, const int (&s
 
 struct Inbox {
   View<uint4, 3> parts;  // [tokens, ranks, vectors]
-  int timeout_ms;       // 0 if the predecessor wrote all of it
+  int timeout_ms;        // 0 if the predecessor wrote all of it
 
   template <class T>
   static Inbox of(TensorView tensor, int timeout_ms, int tokens = -1, int width = -1) {
@@ -63,8 +63,8 @@ struct Inbox {
 
   // A consumer's first step. One that polls need not await its predecessor until it writes.
   __device__ void open() const {
-    if (!timeout_ms) await_predecessor();
-    release_successor();
+    if (!timeout_ms) pdl_wait();
+    pdl_launch_dependents();
   }
 
   __device__ uint4 read(int token, int rank, int vector) const {
@@ -77,19 +77,20 @@ struct Inbox {
 
   __device__ uint4 take(int token, int rank, int vector) const {
     const uint4 v = read(token, rank, vector);
-    if (timeout_ms) store_relaxed(parts.at(token, rank, vector), {kEmpty, kEmpty, kEmpty, kEmpty});
+    if (timeout_ms)
+      store_relaxed(parts.at(token, rank, vector), {kSentinel, kSentinel, kSentinel, kSentinel});
     return v;
   }
 
-  // The bf16 sum over ranks, with `kBatch` loads in flight. `empty` must follow.
+  // The bf16 sum over ranks, with `kBatch` loads in flight. `reset` must follow.
   template <int kBatch = 16>
-  __device__ Eight sum(int token, int vector) const {
+  __device__ Float8 sum(int token, int vector) const {
     if (ranks() == 1) return read(token, 0, vector);
     const uint4* place = parts.at(token, 0, vector);
     const int stride = parts.stride[1];
     Deadline deadline{timeout_ms};
-    await_predecessor();  // Spinning on this many words would slow this rank's own push.
-    Eight total;
+    pdl_wait();  // Spinning on this many words would slow this rank's own push.
+    Float8 total;
     int first = 0;
 #pragma unroll 1
     while (first + kBatch <= ranks()) {
@@ -113,11 +114,11 @@ struct Inbox {
     return total.packed();
   }
 
-  __device__ void empty(int token, int vector) const {
+  __device__ void reset(int token, int vector) const {
     uint4* place = parts.at(token, 0, vector);
 #pragma unroll 4
     for (int left = timeout_ms ? ranks() : 0; left; --left, place += parts.stride[1]) {
-      store_relaxed(place, {kEmpty, kEmpty, kEmpty, kEmpty});
+      store_relaxed(place, {kSentinel, kSentinel, kSentinel, kSentinel});
     }
   }
 
@@ -147,6 +148,6 @@ struct Inbox {
 
   __device__ bool pending(uint4 v) const {
     return (timeout_ms != 0) &
-           ((v.x == kEmpty) | (v.y == kEmpty) | (v.z == kEmpty) | (v.w == kEmpty));
+           ((v.x == kSentinel) | (v.y == kSentinel) | (v.z == kSentinel) | (v.w == kSentinel));
   }
 };

@@ -6,7 +6,7 @@
 #include "cluster.cuh"
 
 // `stack` is contiguous, and its last two axes are a row. A box is `rows` by `bytes` of one matrix.
-inline CUtensorMap boxes_of(const View<uint8_t, 4>& stack, int rows, int bytes) {
+inline CUtensorMap make_tensor_map(const View<uint8_t, 4>& stack, int rows, int bytes) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -26,13 +26,13 @@ inline CUtensorMap boxes_of(const View<uint8_t, 4>& stack, int rows, int bytes) 
 }
 
 // The box leaves L2 first. What lies outside the matrix is filled with zeros, and counts towards
-// the doorbell's bytes.
-__device__ inline void copy_box(void* place, const CUtensorMap& map, int byte, int row, int matrix,
-                                Doorbell& bell) {
+// the mbarrier's bytes.
+__device__ inline void tma_load(void* place, const CUtensorMap& map, int byte, int row, int matrix,
+                                MBarrier& barrier) {
   asm volatile(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(shared_address(place)),
-      "l"(&map), "r"(byte / 8), "r"(row), "r"(matrix), "r"(shared_address(&bell))
+      "l"(&map), "r"(byte / 8), "r"(row), "r"(matrix), "r"(shared_address(&barrier))
       : "memory");
 }

@@ -57,15 +57,15 @@ __device__ inline void finish_wgmmas() {
 #define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define WGMMA(n, operands)                                                            \
-  if constexpr (8 * kEights == n) {                                                   \
+  if constexpr (8 * kTiles == n) {                                                    \
     HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" NAMES_##n \
                "}, " operands ", 1, 1, 1, 0;" : SUMS_##n : "r"(a.x),                  \
                "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor));                        \
   }
 
 // A warp's `a` and each `c[i]` are laid out as for `mma`.
-template <int kEights>
-__device__ inline void wgmma(float4 (&c)[kEights], uint4 a, uint32_t b) {
+template <int kTiles>
+__device__ inline void wgmma(float4 (&c)[kTiles], uint4 a, uint32_t b) {
   const uint64_t descriptor =
       b | 64ull << 32 | 1ull << 62;  // the stride of 8 rows, and the swizzle
   WGMMA(8, "{%4, %5, %6, %7}, %8")

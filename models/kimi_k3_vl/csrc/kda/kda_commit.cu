@@ -21,7 +21,7 @@ struct Arguments {
 };
 
 __global__ void __launch_bounds__(kThreads) kda_commit_kernel(const __grid_constant__ Arguments a) {
-  await_predecessor();
+  pdl_wait();
   const int thread = threadIdx.x, request = blockIdx.y, layer = blockIdx.z;
   const int value = blockIdx.x * kRows + thread / 8, width = a.records.size[3];
   const int key = value / kDim * kDim + thread % 8 * 4,

@@ -11,10 +11,10 @@ struct Arguments : KdaStep {
 };
 
 __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments a) {
-  __shared__ Doorbell bells[2];
+  __shared__ MBarrier barriers[2];
   __shared__ alignas(16) float keyed[3][kDim];  // q, k, decay
   __shared__ alignas(16) float values[kRows], outputs[kDim];
-  release_successor();
+  pdl_launch_dependents();
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
   const int head = blockIdx.y, request = blockIdx.z, width = a.f_b.size[0];
   const int base = blockIdx.x * kRows, first = head * kDim + base, slot = *a.slots.at(request);
@@ -43,12 +43,12 @@ __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments
     taps = as_floats(load16(a.conv.at(channel)));
     for (int i = 0; i < kTaps - 1; ++i) history[i] = window[i];
   }
-  open_doorbells(bells);
+  init_barriers(barriers);
   if (thread == 0) {
-    bells[0].expect(sizeof(keyed));
-    bells[1].expect(sizeof(outputs));
+    barriers[0].expect(sizeof(keyed));
+    barriers[1].expect(sizeof(outputs));
   }
-  await_predecessor();
+  pdl_wait();
 
   const bf16* projected = a.projected.at(request);
   const bf16 input = projected[channel], raw_beta = projected[4 * width + kDim + head];
@@ -60,17 +60,17 @@ __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments
     const float activated = round_bf16(mixed * sigmoid(mixed));
     if (warp == 2) values[lane] = activated;
     for (int block = 0; block < (warp < 2 ? kCluster : 0); ++block) {
-      bells[0].send(block, &keyed[warp][base + lane], activated);
+      barriers[0].send(block, &keyed[warp][base + lane], activated);
     }
     window[0] = history[1], window[1] = history[2], window[2] = input;
   }
   float f = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) f += Eight(f_b[i]).dot(f_a[i]);
+  for (int i = 0; i < 4; ++i) f += Float8(f_b[i]).dot(f_a[i]);
   const float log_decay = a.decay_bound * sigmoid(rate * (round_bf16(lane_sum<4>(f)) + dt_bias));
-  bells[0].send(part, &keyed[2][base + decay_row], __expf(log_decay));
+  barriers[0].send(part, &keyed[2][base + decay_row], __expf(log_decay));
   __syncthreads();
-  bells[0].wait(0);
+  barriers[0].wait(0);
 
   // With S already decayed: S' = S + u·kᵀ, so S'q = Sq + u·(k·q). q and k are normalised last.
   float4 k[4];
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments
   for (int j = 0; j < 2; ++j) {
     u[j] = beta * (values[row + 16 * j] - lane_sum<8>(sk[j]) * k_scale) * k_scale;
     const float o = round_bf16((lane_sum<8>(sq[j]) + u[j] * kq) * q_scale);
-    if (key < kCluster) bells[1].send(key, &outputs[base + row + 16 * j], o);
+    if (key < kCluster) barriers[1].send(key, &outputs[base + row + 16 * j], o);
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments
   }
 
   if (warp < 3) return;
-  bells[1].wait(0);
+  barriers[1].wait(0);
   const float4 o = reinterpret_cast<float4*>(outputs)[lane];
   const float factor = rsqrtf(lane_sum(dot(o, o)) / kDim + a.eps);
   *a.out.at(request, first + lane) = outputs[base + lane] * factor * norm * sigmoid(input);

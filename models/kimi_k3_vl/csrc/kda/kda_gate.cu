@@ -13,11 +13,11 @@ __global__ void __launch_bounds__(kThreads) kda_gate_kernel(const Arguments a) {
   const int vector = blockIdx.x * kThreads + threadIdx.x, each = a.out.size[1] / 8;
   const int token = vector / each, column = vector % each * 8;
   const bool active = token < a.out.size[0];
-  const Eight norm = Eight::load(a.norm.at(column % kDim));
-  await_predecessor();
-  release_successor();
-  Eight x = active ? load16(a.out.at(token, column)) : uint4{};
-  const Eight gate = active ? load16(a.gate.at(token, column)) : uint4{};
+  const Float8 norm = Float8::load(a.norm.at(column % kDim));
+  pdl_wait();
+  pdl_launch_dependents();
+  Float8 x = active ? load16(a.out.at(token, column)) : uint4{};
+  const Float8 gate = active ? load16(a.gate.at(token, column)) : uint4{};
   const float factor = rsqrtf(lane_sum<kLanes>(x.dot(x)) / kDim + a.eps);
   for (int i = 0; i < 8; ++i) x.x[i] *= factor * norm.x[i] * sigmoid(gate.x[i]);
   if (active) store16(a.out.at(token, column), x.packed());

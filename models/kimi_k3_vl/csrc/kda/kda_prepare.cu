@@ -9,16 +9,16 @@ struct Arguments {
   Ragged ragged;
 };
 
-struct Four {
+struct Float4 {
   float x[4] = {};
 
-  Four() = default;
+  Float4() = default;
 
-  __device__ Four(float4 v) : x{v.x, v.y, v.z, v.w} {}
+  __device__ Float4(float4 v) : x{v.x, v.y, v.z, v.w} {}
 
-  __device__ Four(const bf16* place) {
+  __device__ Float4(const bf16* place) {
     const uint2 v = *reinterpret_cast<const uint2*>(place);
-    const Eight wide = uint4{v.x, v.y};
+    const Float8 wide = uint4{v.x, v.y};
     for (int i = 0; i < 4; ++i) x[i] = wide.x[i];
   }
 
@@ -26,12 +26,12 @@ struct Four {
     *reinterpret_cast<uint2*>(place) = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3])};
   }
 
-  __device__ Four operator*(const Four& other) const {
+  __device__ Float4 operator*(const Float4& other) const {
     return float4{x[0] * other.x[0], x[1] * other.x[1], x[2] * other.x[2], x[3] * other.x[3]};
   }
 
-  __device__ Four operator*(float factor) const {
-    return *this * Four(float4{factor, factor, factor, factor});
+  __device__ Float4 operator*(float factor) const {
+    return *this * Float4(float4{factor, factor, factor, factor});
   }
 
   __device__ float inverse_length() const {
@@ -44,8 +44,9 @@ struct Place {
 };
 
 // Tokens past the end come out as zeros, which change nothing.
-__device__ void convolve(const Arguments& a, const Place& place, int channel, Four (&out)[kEach]) {
-  Four raw[kEach + kTaps - 1];
+__device__ void convolve(const Arguments& a, const Place& place, int channel,
+                         Float4 (&out)[kEach]) {
+  Float4 raw[kEach + kTaps - 1];
 #pragma unroll
   for (int i = 0; i < kEach + kTaps - 1; ++i) {
     const int position = place.position + i - (kTaps - 1);
@@ -61,7 +62,7 @@ __device__ void convolve(const Arguments& a, const Place& place, int channel, Fo
   }
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
-    const Four taps = *reinterpret_cast<const float4*>(a.step.conv.at(channel + c));
+    const Float4 taps = *reinterpret_cast<const float4*>(a.step.conv.at(channel + c));
 #pragma unroll
     for (int token = 0; token < kEach; ++token) {
       float sum = 0;
@@ -120,18 +121,18 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
   const int first_row = a.ragged.first_rows[request];
   const Place place{request, first_row, a.ragged.first_rows[request + 1] - first_row,
                     (chunk - a.ragged.first_chunks[request]) * kChunk + warp * kEach};
-  const Four bias = *reinterpret_cast<const float4*>(step.dt_bias.at(channel));
+  const Float4 bias = *reinterpret_cast<const float4*>(step.dt_bias.at(channel));
   const float rate = *step.decay_rate.at(head);
-  await_predecessor();
-  release_successor();
+  pdl_wait();
+  pdl_launch_dependents();
 
-  Four decays[kEach], sum, q[kEach], k[kEach], v[kEach];
+  Float4 decays[kEach], sum, q[kEach], k[kEach], v[kEach];
   float betas[kEach];
 #pragma unroll
   for (int token = 0; token < kEach; ++token) {
     const int row = first_row + min(place.position + token, place.length - 1);
     const float bound = place.position + token < place.length ? step.decay_bound : 0;
-    const Four f = step.out.at(row, channel);
+    const Float4 f = step.out.at(row, channel);
     for (int c = 0; c < 4; ++c) sum.x[c] += bound * sigmoid(rate * (f.x[c] + bias.x[c]));
     decays[token] = sum;
     betas[token] = sigmoid(*step.projected.at(row, 4 * width + kDim + head));
@@ -142,10 +143,10 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
   convolve(a, place, 2 * width + channel, v);
   __syncthreads();
 
-  Four before, end;
+  Float4 before, end;
   for (int other = 0; other < kWarps; ++other) {
     if (other == warp) before = end;
-    const Four theirs = shared.decays[other][lane];
+    const Float4 theirs = shared.decays[other][lane];
     for (int c = 0; c < 4; ++c) end.x[c] += theirs.x[c];
   }
   for (float& x : end.x) x = __expf(x);
@@ -156,14 +157,14 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
 #pragma unroll
   for (int token = 0; token < kEach; ++token) {
     const int row = warp * kEach + token;
-    Four later, earlier;
+    Float4 later, earlier;
     for (int c = 0; c < 4; ++c) {
       later.x[c] = __expf(before.x[c] + decays[token].x[c]);
       earlier.x[c] = __fdividef(1, later.x[c]);
     }
-    const Four key = k[token] * k[token].inverse_length();
-    const Four query = q[token] * (q[token].inverse_length() * rsqrtf(kDim)) * later;
-    const Four later_key = key * -betas[token] * later, earlier_key = key * earlier;
+    const Float4 key = k[token] * k[token].inverse_length();
+    const Float4 query = q[token] * (q[token].inverse_length() * rsqrtf(kDim)) * later;
+    const Float4 later_key = key * -betas[token] * later, earlier_key = key * earlier;
     query.store(&shared.queries[row][4 * lane]);
     query.store(&out.operands.queries[row][4 * lane]);
     later_key.store(&shared.keys[row][4 * lane]);

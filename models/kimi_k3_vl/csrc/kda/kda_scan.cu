@@ -13,7 +13,7 @@ struct Arguments {
 struct Shared {
   ChunkOperands operands[kStages];
   ChunkValues values[kStages];
-  Ring<kStages> ring;
+  Pipeline<kStages> pipeline;
 };
 
 __device__ uint4 as_operand(float4 left, float4 right) {
@@ -24,7 +24,7 @@ __device__ uint4 as_operand(float4 left, float4 right) {
 // Everything is transposed here: rows are values, and columns are tokens or keys.
 __device__ void advance(const ChunkOperands& chunk, const ChunkValues& values,
                         float4 (&state)[kDim / 8], float4 (&output)[2]) {
-  const Eight v = load_tile<true>(values.rows, threadIdx.x / 32 * 16);
+  const Float8 v = load_tile<true>(values.rows, threadIdx.x / 32 * 16);
   float4 residual[2] = {{v.x[0], v.x[1], v.x[2], v.x[3]}, {v.x[4], v.x[5], v.x[6], v.x[7]}};
 #pragma unroll
   for (int i = 0; i < kDim / 16; ++i) {
@@ -69,20 +69,21 @@ __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
   const int length = a.ragged.first_rows[request + 1] - first_row;
   const unsigned turns = ceil_div(length, kChunk);
   const bool fresh = a.ragged.fresh[request];
-  shared.ring.open(1);
-  await_predecessor();
+  shared.pipeline.init(1);
+  pdl_wait();
   const int slot = *step.slots.at(request);
 
   if (warp == kWarps) {
     const Chunk* chunk =
         a.ragged.chunks + int64_t(a.ragged.first_chunks[request]) * gridDim.y + head;
     for (unsigned turn = 0; turn < turns; ++turn, chunk += gridDim.y) {
-      Doorbell& filled = shared.ring.claim(turn);
+      MBarrier& filled = shared.pipeline.acquire(turn);
       if (lane == 0) {
         fence_refill();
         filled.expect(sizeof(ChunkOperands) + sizeof(ChunkValues));
-        filled.copy_in(&shared.operands[turn % kStages], &chunk->operands, sizeof(ChunkOperands));
-        filled.copy_in(&shared.values[turn % kStages], &chunk->values[slice], sizeof(ChunkValues));
+        filled.bulk_load(&shared.operands[turn % kStages], &chunk->operands, sizeof(ChunkOperands));
+        filled.bulk_load(&shared.values[turn % kStages], &chunk->values[slice],
+                         sizeof(ChunkValues));
       }
       __syncwarp();
     }
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
       const int channel = part * step.out.size[1] + head * kDim + slice * kSlice + lane;
       move_window(step, slot, channel, first_row, length, fresh);
     }
-    return shared.ring.close(turns);
+    return shared.pipeline.drain(turns);
   }
 
   const int first_value = slice * kSlice + warp * 16;
@@ -108,9 +109,9 @@ __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
   bf16* out = step.out.at(first_row + lane / 4, head * kDim + first_value + lane % 4 * 2);
   for (unsigned turn = 0; turn < turns; ++turn) {
     float4 output[2] = {};
-    shared.ring.await(turn);
+    shared.pipeline.wait(turn);
     advance(shared.operands[turn % kStages], shared.values[turn % kStages], state, output);
-    shared.ring.release(turn);
+    shared.pipeline.release(turn);
     for (int half = 0; half < 2; ++half, out += 8 * step.out.stride[0]) {
       const float4 o = output[half];
       const uint32_t low = transposed(o.x, o.y), high = transposed(o.z, o.w);
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
       *reinterpret_cast<uint32_t*>(out + 8) = high;
     }
   }
-  release_successor();
+  pdl_launch_dependents();
 #pragma unroll
   for (int i = 0; i < kDim / 8; ++i) {
     *pooled(i, 0) = {state[i].x, state[i].y};

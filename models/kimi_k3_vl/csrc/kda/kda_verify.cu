@@ -17,7 +17,7 @@ struct Shared {
   alignas(16) float decay[kTokens][kDim + 4];
   float scales[2][kTokens], beta[kTokens], outputs[kTokens][kRows], innovations[kTokens][kRows];
   float squares[kPasses][kTokens][kCluster];
-  Doorbell bells[kPasses];
+  MBarrier barriers[kPasses];
 };
 
 // 8 lanes share a value row. Leaves the outputs and the innovations.
@@ -54,7 +54,7 @@ __device__ void recur(float4 (&state)[4], Shared& shared, int base) {
 
 __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments a) {
   __shared__ Shared shared;
-  release_successor();
+  pdl_launch_dependents();
   const int thread = threadIdx.x, warp = thread / 32, g = thread % 32 / 4, t = thread % 4;
   const int head = blockIdx.y, request = blockIdx.z, width = a.f_b.size[0];
   const int base = blockIdx.x * kRows, first = head * kDim, slot = *a.slots.at(request);
@@ -81,8 +81,8 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
   // At the end, a thread has one of this block's channels of one token.
   const int own_token = thread / kRows, own = base + thread % kRows;
   const float rate = *a.decay_rate.at(head), norm = *a.norm.at(own);
-  open_doorbells(shared.bells);
-  await_predecessor();
+  init_barriers(shared.barriers);
+  pdl_wait();
 
   for (int pass = 0; pass * kTokens < a.tokens_each; ++pass) {
     // Tokens past the last repeat it, and are not stored.
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
     for (int i = 0; i < 3; ++i) raw[i] = projected(own_token)[i * width + first + own];
     const bf16 gate = projected(own_token)[3 * width + first + own];
     const bf16 raw_beta = projected(own_token)[4 * width + kDim + head];
-    if (thread == 0) shared.bells[pass].expect(sizeof(shared.squares[pass]));
+    if (thread == 0) shared.barriers[pass].expect(sizeof(shared.squares[pass]));
 
 #pragma unroll
     for (int tile = 0; tile < 2; ++tile) {
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
 
     const float o = shared.outputs[own_token][own - base], squares = lane_sum<kRows>(o * o);
     if (own - base < kCluster) {
-      shared.bells[pass].send(own - base, &shared.squares[pass][own_token][blockIdx.x], squares);
+      shared.barriers[pass].send(own - base, &shared.squares[pass][own_token][blockIdx.x], squares);
     }
     if (own_token < count) {
       auto record = [&](int plane) { return a.record.at(start + own_token, plane, first + own); };
@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
       *record(kRecordedDecay) = shared.decay[own_token][own];
       *record(kRecordedInnovation) = shared.innovations[own_token][own - base];
     }
-    shared.bells[pass].wait(0);
+    shared.barriers[pass].wait(0);
     float total = 0;
     for (const float part : shared.squares[pass][own_token]) total += part;
     const float normed = o * rsqrtf(total / kDim + a.eps) * norm;

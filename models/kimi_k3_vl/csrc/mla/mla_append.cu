@@ -12,8 +12,8 @@ struct Arguments {
 };
 
 __global__ void __launch_bounds__(1024) mla_append_kernel(const Arguments a) {
-  RowTeam team;
-  const int request = blockIdx.y, column = team.column, q_rank = a.q_norm.size[0];
+  ClusterReduce reduce;
+  const int request = blockIdx.y, column = reduce.column, q_rank = a.q_norm.size[0];
   const bool cached = blockIdx.z;
   const int normed = cached ? kLatent : q_rank, vector = (column + cached * q_rank) / 8;
   const bool active = column < (cached ? kCacheRow : q_rank);
@@ -23,16 +23,16 @@ __global__ void __launch_bounds__(1024) mla_append_kernel(const Arguments a) {
   bf16* out = cached ? a.paging.row(request, a.paging.lengths.of(request) - 1) : a.q_a.at(request);
   const int each = a.inbox.vectors();
   const uint4 raw = active ? a.inbox.take(request, vector / each, vector % each) : uint4{};
-  const Eight x = raw;
-  const float squares = team.sum(column < normed ? x.dot(x) : 0);
-  await_predecessor();
+  const Float8 x = raw;
+  const float squares = reduce.sum(column < normed ? x.dot(x) : 0);
+  pdl_wait();
   if (active)
     store16(out + column, column < normed ? x.normed(squares, normed, a.eps, weight) : raw);
 }
 
-void mla_append(TensorView parts, int timeout_ms, TensorView q_norm, TensorView kv_norm,
-                double eps, TensorView pages, int page_offset, TensorView page_table,
-                TensorView kv_lens, TensorView q_a, bool pdl) {
+void mla_append(TensorView parts, int timeout_ms, TensorView q_norm, TensorView kv_norm, double eps,
+                TensorView pages, int page_offset, TensorView page_table, TensorView kv_lens,
+                TensorView q_a, bool pdl) {
   const int requests = q_a.size(0), q_rank = q_norm.size(0);
   const Arguments a{Inbox::of<bf16>(parts, timeout_ms, requests),
                     Paging(pages, page_offset, page_table, kv_lens, requests),
@@ -42,7 +42,7 @@ void mla_append(TensorView parts, int timeout_ms, TensorView q_norm, TensorView 
                     float(eps)};
   REQUIRE(8 * a.inbox.ranks() * a.inbox.vectors() >= q_rank + kCacheRow)
       << "the inbox is too narrow";
-  Grid grid = RowTeam::grid(std::max(q_rank, kCacheRow), requests, 1);
+  Grid grid = ClusterReduce::grid(std::max(q_rank, kCacheRow), requests, 1);
   REQUIRE(q_rank % 8 == 0 && grid.cluster == 1) << "a q_a of " << q_rank << " is not supported";
   grid.blocks = dim3(1, requests, 2);
   launch(mla_append_kernel, grid, q_a.device(), pdl, a);

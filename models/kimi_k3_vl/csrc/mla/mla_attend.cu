@@ -11,16 +11,16 @@ constexpr int kRun = 8, kRunPitch = kRun * kCacheRow + 8, kPitch = kCacheRow + 8
 
 struct Arguments {
   Paging paging;
-  View<bf16, 3> absorbed, shared_query;
-  View<float, 4> sums;         // [requests, heads, splits, 512], each a softmax of its own
-  View<float, 3> log_weights;  // base 2
-  float scale;                 // includes log2(e)
+  View<bf16, 3> absorbed, q_pe;
+  View<float, 4> sums;  // [requests, heads, splits, 512], each a softmax of its own
+  View<float, 3> lse;   // base 2
+  float scale;          // includes log2(e)
 };
 
 struct Shared {
   bf16 pages[kStages][kPageTokens / kRun][kRunPitch], query[kHeads][kPitch];
   float scores[kHeads][kPageTokens + 8];
-  Doorbell bells[kStages];
+  MBarrier barriers[kStages];
 };
 
 // A value that lane row g holds for head g -> those of the two heads in this lane's mma columns.
@@ -32,7 +32,7 @@ __device__ float2 for_columns(float x) {
 __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a) {
   extern __shared__ uint4 storage[];
   Shared& shared = *reinterpret_cast<Shared*>(storage);
-  release_successor();
+  pdl_launch_dependents();
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, g = lane / 4,
             t = lane % 4;
   const int split = blockIdx.x, request = blockIdx.y, first_head = blockIdx.z * kHeads;
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
   const int first_page = split * splitting.pages_each;
   const int pages = min(splitting.pages_each, splitting.pages - first_page);
   if (pages <= 0) return;
-  open_doorbells(shared.bells);
+  init_barriers(shared.barriers);
 
   // A lane of each warp copies a run. Rows past the end may hold NaN, so they are zeroed instead.
   const int run = 2 * warp + lane;
@@ -53,11 +53,11 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
   };
   auto copy = [&](int page, const bf16* source) {
     const int bytes = min(kRun, rows_left(page) - run * kRun) * 2 * kCacheRow;
-    shared.bells[page % kStages].copy_in(shared.pages[page % kStages][run], source, bytes);
+    shared.barriers[page % kStages].bulk_load(shared.pages[page % kStages][run], source, bytes);
   };
   auto prepare = [&](int page) {
     const int rows = min(kPageTokens, rows_left(page));
-    if (thread == 0) shared.bells[page % kStages].expect(rows * 2 * kCacheRow);
+    if (thread == 0) shared.barriers[page % kStages].expect(rows * 2 * kCacheRow);
     for (int row = rows; row < kPageTokens && thread < kCacheRow / 8; ++row) {
       store16(&shared.pages[page % kStages][row / kRun][row % kRun * kCacheRow + 8 * thread], {});
     }
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
                    "n"(kRun * 2 * kCacheRow));
     }
   }
-  await_predecessor();
+  pdl_wait();
 #pragma unroll
   for (int page = 0; page < kStages; ++page) {  // This step wrote the newest rows.
     if (sources[page] && holds_newest(page)) copy(page, sources[page]);
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
   for (int i = 0; i < 5; ++i) {
     const int column = 8 * (thread % 16) + 128 * i;
     const bf16* source = i < 4 ? a.absorbed.at(request, first_head + head, column)
-                               : a.shared_query.at(request, first_head + head, column - kLatent);
+                               : a.q_pe.at(request, first_head + head, column - kLatent);
     query[i] = head < heads && column < kCacheRow ? load16(source) : uint4{};
   }
 #pragma unroll
@@ -103,11 +103,11 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
     query[i] = load_matrices(&shared.query[lane % 8][32 * i + lane / 8 * 8]);
 
   float4 sums[8] = {};
-  float best = -INFINITY, weight = 0;
+  float row_max = -INFINITY, row_sum = 0;
   for (int page = 0; page < pages; ++page) {
     const bf16* upcoming = source_of(page + kStages);
     const auto& rows = shared.pages[page % kStages];
-    shared.bells[page % kStages].wait(page / kStages);
+    shared.barriers[page % kStages].wait(page / kStages);
 
     float4 chains[4] = {};
 #pragma unroll
@@ -128,26 +128,27 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
     __syncthreads();
 
     float2 scores[8];
-    float new_best = best;
+    float new_max = row_max;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       scores[i] = *reinterpret_cast<float2*>(&shared.scores[g][8 * i + 2 * t]);
-      new_best = fmaxf(new_best, fmaxf(scores[i].x, scores[i].y));
+      new_max = fmaxf(new_max, fmaxf(scores[i].x, scores[i].y));
     }
-    for (int step : {1, 2}) new_best = fmaxf(new_best, __shfl_xor_sync(kWholeWarp, new_best, step));
-    const float fade = exp2f(best - new_best);
-    best = new_best;
-    weight *= fade;
+    for (int step : {1, 2}) new_max = fmaxf(new_max, __shfl_xor_sync(kWholeWarp, new_max, step));
+    const float rescale = exp2f(row_max - new_max);
+    row_max = new_max;
+    row_sum *= rescale;
     uint32_t p[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float low = exp2f(scores[i].x - best), high = exp2f(scores[i].y - best);
-      weight += low + high;
+      const float low = exp2f(scores[i].x - row_max), high = exp2f(scores[i].y - row_max);
+      row_sum += low + high;
       p[i] = pack_bf16(low, high);
     }
-    const float2 fades = for_columns(fade);
+    const float2 rescales = for_columns(rescale);
 #pragma unroll
-    for (float4& s : sums) s = {s.x * fades.x, s.y * fades.y, s.z * fades.x, s.w * fades.y};
+    for (float4& s : sums)
+      s = {s.x * rescales.x, s.y * rescales.y, s.z * rescales.x, s.w * rescales.y};
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const int step = i / 8, tile = i % 8;
@@ -161,10 +162,10 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
     if (upcoming) copy(page + kStages, upcoming);
   }
 
-  weight = lane_sum<4>(weight);
+  row_sum = lane_sum<4>(row_sum);
   if (warp == 0 && t == 0 && g < heads)
-    *a.log_weights.at(request, first_head + g, split) = best + log2f(weight);
-  const float2 factors = for_columns(__fdividef(1, weight));
+    *a.lse.at(request, first_head + g, split) = row_max + log2f(row_sum);
+  const float2 factors = for_columns(__fdividef(1, row_sum));
   for (int j = 0; j < 2; ++j) {
     if (2 * t + j >= heads) break;
     float* out = a.sums.at(request, first_head + 2 * t + j, split, 128 * warp + g);
@@ -176,15 +177,15 @@ __global__ void __launch_bounds__(kThreads) mla_attend_kernel(const Arguments a)
   }
 }
 
-void mla_attend(TensorView absorbed, TensorView shared_query, double scale, TensorView pages,
+void mla_attend(TensorView absorbed, TensorView q_pe, double scale, TensorView pages,
                 int page_offset, TensorView page_table, TensorView kv_lens, TensorView sums,
-                TensorView log_weights, bool pdl) {
+                TensorView lse, bool pdl) {
   const int requests = sums.size(0), heads = sums.size(1), splits = sums.size(2);
   const Arguments a{Paging(pages, page_offset, page_table, kv_lens, requests),
                     view<bf16>(absorbed, "absorbed", {requests, heads, kLatent}),
-                    view<bf16>(shared_query, "shared", {requests, heads, kCacheRow - kLatent}),
+                    view<bf16>(q_pe, "q_pe", {requests, heads, kCacheRow - kLatent}),
                     view<float>(sums, "sums", {requests, heads, splits, kLatent}),
-                    view<float>(log_weights, "log_weights", {requests, heads, splits}, 4),
+                    view<float>(lse, "lse", {requests, heads, splits}, 4),
                     float(scale * M_LOG2E)};
   const Grid grid{dim3(splits, requests, ceil_div(heads, kHeads)), kThreads, 1, sizeof(Shared)};
   launch(mla_attend_kernel, grid, sums.device(), pdl, a);

@@ -25,11 +25,11 @@ class Program:
     latent: int
     width: int
     peers: int
-    alone: int  # takes a whole SM; otherwise it shares one with `experts_up`
+    exclusive_sm: int  # takes a whole SM; otherwise it shares one with `experts_up`
     pdl: int
 
     def __post_init__(self) -> None:
-        self.warps, self.stages, self.unroll = (16, 4, 1) if self.alone else (8, 3, 3)
+        self.warps, self.stages, self.unroll = (16, 4, 1) if self.exclusive_sm else (8, 3, 3)
         self.units, self.tiles = self.width // 32, self.latent // ROWS
         self.each = max(n for n in range(1, 7) if self.units % n == 0)
         self.pieces = self.units // self.each
@@ -60,7 +60,7 @@ class Program:
         ptx.launch(
             self.experts_down(hidden, experts, pairs, down, out, offsets, count), blocks,
             32 * self.warps, self.barriers + 8 * self.warps * self.stages, self.pdl, stream,
-            min_blocks_per_mp=1 if cutlass.const_expr(self.alone) else 2,
+            min_blocks_per_mp=1 if cutlass.const_expr(self.exclusive_sm) else 2,
         )  # fmt: skip
 
     @cute.kernel
@@ -70,12 +70,12 @@ class Program:
         (lane, warp), base, block = ptx.lane_and_warp(), ptx.shared_base(), cute.arch.block_idx()[0]
         ring = base + warp * self.ring_bytes
         barriers = base + self.barriers + 8 * self.stages * warp
-        ptx.open_barriers(base + self.barriers, self.warps * self.stages, 32 * self.warps)
+        ptx.init_barriers(base + self.barriers, self.warps * self.stages, 32 * self.warps)
         items = self.count_items(ptx.load(ptx.address(experts, 0), 1)[0], warp, block, count)
         filling = (lane < self.stages) & (lane < items)
         opening = self.source(down, experts, self.locate(lane, warp, block, count), filling)
         # A long run is bound by its arithmetic, so its bytes cost less after the wait.
-        late = 1 + self.stages * (Int32(items <= self.stages) | int(self.alone))
+        late = 1 + self.stages * (Int32(items <= self.stages) | int(self.exclusive_sm))
         self.copy(ring, barriers, lane, opening, filling & (lane < late))
         # Loads run ahead of the item in hand: its successor's inputs, and the pairs of the next.
         item, successor = self.locate(0, warp, block, count), self.locate(1, warp, block, count)
@@ -84,12 +84,12 @@ class Program:
         peers = ptx.peer_offsets(offsets, self.peers, self.warps, warp)
         cute.arch.griddepcontrol_wait()
         self.copy(ring, barriers, lane, opening, filling & (lane >= late))
-        ptx.release_successor((warp == 0) & (items == 0))
+        ptx.pdl_launch_dependents((warp == 0) & (items == 0))
 
         sums, inputs = ptx.zeros(8), self.load_inputs(hidden, item, lane, (pair >= 0) & (items > 0))
         for n in cutlass.range(items, unroll=self.unroll):
             # Later launches' weights would compete with this one's last copies.
-            ptx.release_successor((warp == 0) & (n == cutlass.max(items - _RELEASE_ITEMS, 0)))
+            ptx.pdl_launch_dependents((warp == 0) & (n == cutlass.max(items - _RELEASE_ITEMS, 0)))
             next_inputs = self.load_inputs(
                 hidden, successor, lane, (next_pair >= 0) & (n + 1 < items)
             )

@@ -23,7 +23,7 @@ class Program:
     latent: int
     width: int
     top_k: int
-    alone: int  # takes a whole SM; otherwise `experts_down` fills its rings beside it
+    exclusive_sm: int  # takes a whole SM; otherwise `experts_down` fills its rings beside it
     pdl: int
 
     def __post_init__(self) -> None:
@@ -31,7 +31,7 @@ class Program:
         self.each = -(-self.units // 14)
         self.warps = -(-self.units // self.each)
         self.tile_bytes = self.units * mxfp4.UNIT_BYTES
-        fitting = (210 << 10 if self.alone else 120 << 10) // self.tile_bytes
+        fitting = (210 << 10 if self.exclusive_sm else 120 << 10) // self.tile_bytes
         self.stages = min(8, max(1, fitting // FINISHERS * FINISHERS))
         self.finishers = min(FINISHERS, self.stages)  # A stage always has the same finisher.
         self.threads = 32 * (self.warps + self.finishers)
@@ -60,7 +60,7 @@ class Program:
         )
         ptx.launch(
             kernel, blocks, self.threads, self.barriers + 8 * self.stages, self.pdl, stream,
-            min_blocks_per_mp=1 if self.alone or self.each > 4 else 2,
+            min_blocks_per_mp=1 if self.exclusive_sm or self.each > 4 else 2,
         )  # fmt: skip
 
     @cute.kernel
@@ -69,7 +69,7 @@ class Program:
         gate_limit: Float32, up_limit: Float32,
     ) -> None:  # fmt: skip
         (lane, warp), base = ptx.lane_and_warp(), ptx.shared_base()
-        ptx.open_barriers(base + self.barriers, self.stages, self.threads)
+        ptx.init_barriers(base + self.barriers, self.stages, self.threads)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 

@@ -1,13 +1,13 @@
 // The order in which the grouped experts keep a row.
 //
-// In a unit of `ops/moe/mxfp4.py`, lane t multiplies elements 8t to 8t + 7 of a block, whereas a matrix
-// instruction gives it pairs t, 4 + t, 8 + t and 12 + t. So rows are stored with the 4 × 4 pairs of
-// each block transposed, and the weights stay as the decode kernels read them.
+// In a unit of `ops/moe/mxfp4.py`, lane t multiplies elements 8t to 8t + 7 of a block, whereas a
+// matrix instruction gives it pairs t, 4 + t, 8 + t and 12 + t. So rows are stored with the 4 × 4
+// pairs of each block transposed, and the weights stay as the decode kernels read them.
 #pragma once
 
 #include "common.cuh"
 
-// Four neighbouring lanes hold a block. This is its own inverse.
+// Float4 neighbouring lanes hold a block. This is its own inverse.
 __device__ inline uint4 interleaved(uint4 v) {
   auto trade = [](uint32_t& low, uint32_t& high, int distance) {
     const bool upper = threadIdx.x & distance;

@@ -13,24 +13,24 @@ struct Arguments {
 
 __device__ uint4 activation(const Arguments& a, int token, int column) {
   const float* gate = a.shared.at(token, column);
-  return a.situ(Eight::load(gate), Eight::load(gate + a.shared.size[1] / 2));
+  return a.situ(Float8::load(gate), Float8::load(gate + a.shared.size[1] / 2));
 }
 
 __global__ void __launch_bounds__(256, 2) latent_norm_kernel(const Arguments a) {
-  if (a.inbox.timeout_ms) release_successor();
-  RowTeam team;
+  if (a.inbox.timeout_ms) pdl_launch_dependents();
+  ClusterReduce reduce;
   const int latent = 8 * a.inbox.vectors(), share = a.norm.size[0], width = a.shared.size[1] / 2;
-  const int column = team.column, stride = 8 * gridDim.x * blockDim.x;
+  const int column = reduce.column, stride = 8 * gridDim.x * blockDim.x;
   const bool active = column < latent, mine = active && unsigned(column - a.start) < share;
   const uint4 weight = mine ? load16(a.norm.at(column - a.start)) : uint4{};
   a.inbox.open();
 
   for (int token = blockIdx.y; token < a.inbox.tokens(); token += gridDim.y) {
     const uint4 early = column < width ? activation(a, token, column) : uint4{};
-    const Eight x = active ? a.inbox.sum(token, column / 8) : Eight{};
-    const float squares = team.sum(x.dot(x));
-    if (active) a.inbox.empty(token, column / 8);
-    await_predecessor();
+    const Float8 x = active ? a.inbox.sum(token, column / 8) : Float8{};
+    const float squares = reduce.sum(x.dot(x));
+    if (active) a.inbox.reset(token, column / 8);
+    pdl_wait();
     bf16* out = a.out.at(token);
     if (mine) store16(out + column - a.start, x.normed(squares, latent, a.eps, weight));
     for (int i = max(0, latent - a.start) + column; i < share; i += stride) store16(out + i, {});
@@ -51,12 +51,12 @@ __global__ void __launch_bounds__(128) latent_norm_kernel(const Arguments a) {
   const uint4* row = a.inbox.parts.at(token);
   float squares = 0;
 #pragma unroll 7
-  for (int i = lane; i < latent / 8; i += 32) squares += Eight(row[i]).dot(row[i]);
+  for (int i = lane; i < latent / 8; i += 32) squares += Float8(row[i]).dot(row[i]);
   for (int i = 8 * lane; i < width; i += 256)
     store16(a.out.at(token, share + i), activation(a, token, i));
   squares = lane_sum(squares);
   for (int i = 8 * lane; i < share; i += 256) {
-    const Eight x = a.start + i < latent ? row[(a.start + i) / 8] : uint4{};
+    const Float8 x = a.start + i < latent ? row[(a.start + i) / 8] : uint4{};
     store16(a.out.at(token, i), x.normed(squares, latent, a.eps, load16(a.norm.at(i))));
   }
 }
@@ -77,7 +77,7 @@ void latent_norm(TensorView parts, int timeout_ms, TensorView norm, int start, d
   if (tokens > 64 && a.inbox.ranks() == 1 && !timeout_ms) {
     launch(many_rows::latent_norm_kernel, {dim3(ceil_div(tokens, 4)), 128}, out.device(), pdl, a);
   } else {
-    launch(latent_norm_kernel, RowTeam::grid(parts.size(2), tokens), out.device(), pdl, a);
+    launch(latent_norm_kernel, ClusterReduce::grid(parts.size(2), tokens), out.device(), pdl, a);
   }
 }
 

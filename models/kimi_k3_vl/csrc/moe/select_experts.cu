@@ -27,8 +27,8 @@ struct Shared {
   };
   alignas(16) uint32_t maxima[32];
   uint32_t in_use[kMaxExperts / 32];  // a bit for each local expert
-  float pairs[kGroup * kMaxTopK];     // ids, as the doorbell carries them
-  Doorbell bells[1];
+  float pairs[kGroup * kMaxTopK];     // ids, as the mbarrier carries them
+  MBarrier barriers[1];
   int chosen[kMaxTopK], warp_totals[kThreads / 32], count;
 };
 
@@ -49,7 +49,7 @@ __device__ void gather_latent(const Arguments& a, int token) {
   a.inbox.open();
   if (4 * vector >= a.latent.size[1]) return;
   const uint4 v = a.inbox.take(token, vector / a.latent_vectors, vector % a.latent_vectors);
-  await_predecessor();
+  pdl_wait();
   store_latent(a, token, vector, v);
 }
 
@@ -110,7 +110,7 @@ __device__ void write_choice(const Arguments& a, int token, const Shared& shared
   const int lane = threadIdx.x % 32, top_k = a.ids.size[1];
   const float score = lane < top_k ? shared.scores[shared.chosen[lane]] : 0;
   const float weight = score / (lane_sum(score) + 1e-20f) * a.scale;
-  await_predecessor();
+  pdl_wait();
   if (lane < top_k) {
     *a.ids.at(token, lane) = shared.chosen[lane];
     *a.weights.at(token, lane) = weight;
@@ -121,11 +121,11 @@ __device__ void write_choice(const Arguments& a, int token, const Shared& shared
 // below it.
 __device__ void group_few(const Arguments& a, Shared& shared) {
   const int thread = threadIdx.x, top_k = a.ids.size[1], pairs = gridDim.x * top_k;
-  await_predecessor();
+  pdl_wait();
   for (int i = thread; i < 2 * a.group_pairs.size[0]; i += kThreads) {
     store16(a.group_pairs.data + 4 * i, {~0u, ~0u, ~0u, ~0u});
   }
-  if (gridDim.x > 1) shared.bells[0].wait(0);
+  if (gridDim.x > 1) shared.barriers[0].wait(0);
   const int id = gridDim.x > 1 ? __float_as_int(shared.pairs[thread]) : shared.chosen[thread % 32];
   const unsigned local = id - a.first_local;
   const bool mine = thread < pairs && local < a.locals;
@@ -184,19 +184,19 @@ __device__ void group_many(const Arguments& a, Shared& shared) {
 }
 
 template <bool kFew>
-__global__ void __launch_bounds__(kThreads) route_kernel(const Arguments a) {
+__global__ void __launch_bounds__(kThreads) select_experts_kernel(const Arguments a) {
   __shared__ Shared shared;
   const int token = blockIdx.x, thread = threadIdx.x, top_k = a.ids.size[1];
   const bool writer = thread >= kThreads - 32;
   if (blockIdx.y > 0) return gather_latent(a, token);
   if (kFew && gridDim.x > 1) {
-    open_doorbells(shared.bells);
-    if (token == 0 && thread == 0) shared.bells[0].expect(gridDim.x * top_k * sizeof(float));
+    init_barriers(shared.barriers);
+    if (token == 0 && thread == 0) shared.barriers[0].expect(gridDim.x * top_k * sizeof(float));
   }
   choose(a, token, shared);
   if (kFew && gridDim.x > 1 && thread < top_k) {
-    shared.bells[0].send(0, &shared.pairs[token * top_k + thread],
-                         __int_as_float(shared.chosen[thread]));
+    shared.barriers[0].send(0, &shared.pairs[token * top_k + thread],
+                            __int_as_float(shared.chosen[thread]));
   }
   if (writer) write_choice(a, token, shared);
   if (kFew) {
@@ -217,10 +217,10 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const Arguments a) {
 namespace many_rows {
 
 // One block does all for a token, and no groups are made.
-__global__ void __launch_bounds__(kThreads, 8) route_kernel(const Arguments a) {
+__global__ void __launch_bounds__(kThreads, 8) select_experts_kernel(const Arguments a) {
   __shared__ Shared shared;
   const int token = blockIdx.x;
-  await_predecessor();
+  pdl_wait();
   const int vectors = a.latent.size[1] / 4;
   for (int first = threadIdx.x; first < vectors; first += 4 * kThreads) {
     uint4 batch[4];
@@ -239,9 +239,10 @@ __global__ void __launch_bounds__(kThreads, 8) route_kernel(const Arguments a) {
 
 }  // namespace many_rows
 
-void select_experts(TensorView parts, int timeout_ms, TensorView bias, double scale, int first_local,
-           int locals, TensorView arrivals, TensorView latent, TensorView ids, TensorView weights,
-           TensorView group_experts, TensorView group_pairs, bool pdl) {
+void select_experts(TensorView parts, int timeout_ms, TensorView bias, double scale,
+                    int first_local, int locals, TensorView arrivals, TensorView latent,
+                    TensorView ids, TensorView weights, TensorView group_experts,
+                    TensorView group_pairs, bool pdl) {
   const int tokens = ids.size(0), top_k = ids.size(1), experts = bias.size(0);
   const int width = latent.size(1), ranks = parts.size(1), groups = group_pairs.size(0);
   const int latent_share = 8 * ceil_div(width, 8 * ranks),
@@ -263,12 +264,12 @@ void select_experts(TensorView parts, int timeout_ms, TensorView bias, double sc
                     view<int>(group_pairs, "group_pairs", {groups, kGroup})};
   if (groups == 0) {
     REQUIRE(timeout_ms == 0) << "a step without groups cannot poll";
-    return launch(many_rows::route_kernel, {dim3(tokens), kThreads}, ids.device(), pdl, a);
+    return launch(many_rows::select_experts_kernel, {dim3(tokens), kThreads}, ids.device(), pdl, a);
   }
   const dim3 blocks(tokens, 1 + ceil_div(width, 4 * kThreads));
   const bool few = tokens <= kGroup;
-  launch(few ? route_kernel<true> : route_kernel<false>, {blocks, kThreads, few ? tokens : 1},
-         ids.device(), pdl, a);
+  launch(few ? select_experts_kernel<true> : select_experts_kernel<false>,
+         {blocks, kThreads, few ? tokens : 1}, ids.device(), pdl, a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(select_experts, select_experts);

@@ -8,8 +8,8 @@ struct Arguments {
 };
 
 __global__ void __launch_bounds__(kThreads) situ_kernel(const Arguments a) {
-  release_successor();
-  await_predecessor();
+  pdl_launch_dependents();
+  pdl_wait();
   const int token = blockIdx.x, width = a.out.size[1];
   const int column = 8 * (blockIdx.y * kThreads + threadIdx.x);
   if (column >= width) return;

@@ -9,23 +9,23 @@ struct Arguments {
 };
 
 __global__ void __launch_bounds__(256, 2) add_norm_kernel(const Arguments a) {
-  release_successor();
-  RowTeam team;
-  const int hidden = a.norm.size[0], column = team.column;
+  pdl_launch_dependents();
+  ClusterReduce reduce;
+  const int hidden = a.norm.size[0], column = reduce.column;
   const bool active = column < hidden, adds = active && a.residual.data;
   const uint4 weight = active ? load16(a.norm.at(column)) : uint4{};
-  await_predecessor();
+  pdl_wait();
   for (int token = blockIdx.y; token < a.inbox.tokens(); token += gridDim.y) {
     const uint4 before = adds ? load16(a.residual.at(token, column)) : uint4{};
-    Eight total = active ? a.inbox.sum(token, column / 8) : Eight{};
+    Float8 total = active ? a.inbox.sum(token, column / 8) : Float8{};
     total.add(before);
     const uint4 after = total.packed();
     total = after;
-    const float squares = team.sum(total.dot(total));
+    const float squares = reduce.sum(total.dot(total));
     if (!active) continue;
     store16(a.out.at(token, column), total.normed(squares, hidden, a.eps, weight));
     if (adds) store16(a.residual.at(token, column), after);
-    a.inbox.empty(token, column / 8);
+    a.inbox.reset(token, column / 8);
   }
 }
 
@@ -36,7 +36,7 @@ void add_norm(TensorView parts, int timeout_ms, MaybeTensor residual, TensorView
                     view<bf16>(residual, "residual", {tokens, hidden}),
                     view<bf16>(out, "out", {tokens, hidden}), view<bf16>(norm, "norm", {hidden}),
                     float(eps)};
-  launch(add_norm_kernel, RowTeam::grid(hidden, tokens), out.device(), pdl, a);
+  launch(add_norm_kernel, ClusterReduce::grid(hidden, tokens), out.device(), pdl, a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(add_norm, add_norm);

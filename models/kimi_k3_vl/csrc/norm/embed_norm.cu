@@ -8,20 +8,20 @@ struct Arguments {
 };
 
 __global__ void __launch_bounds__(256) embed_norm_kernel(const Arguments a) {
-  RowTeam team;
+  ClusterReduce reduce;
   const int hidden = a.norm.size[0];
-  const bool active = team.column < hidden;
-  const uint4 weight = active ? load16(a.norm.at(team.column)) : uint4{};
+  const bool active = reduce.column < hidden;
+  const uint4 weight = active ? load16(a.norm.at(reduce.column)) : uint4{};
   // The step's first launch: later ones may read the batch's metadata without waiting.
-  await_predecessor();
-  release_successor();
+  pdl_wait();
+  pdl_launch_dependents();
   for (int token = blockIdx.y; token < a.ids.size[0]; token += gridDim.y) {
-    const uint4 row = active ? load16(a.table.at(*a.ids.at(token), team.column)) : uint4{};
-    const Eight x = row;
-    const float squares = team.sum(x.dot(x));
+    const uint4 row = active ? load16(a.table.at(*a.ids.at(token), reduce.column)) : uint4{};
+    const Float8 x = row;
+    const float squares = reduce.sum(x.dot(x));
     if (!active) continue;
-    store16(a.embedded.at(token, team.column), row);
-    store16(a.normed.at(token, team.column), x.normed(squares, hidden, a.eps, weight));
+    store16(a.embedded.at(token, reduce.column), row);
+    store16(a.normed.at(token, reduce.column), x.normed(squares, hidden, a.eps, weight));
   }
 }
 
@@ -34,7 +34,7 @@ void embed_norm(TensorView ids, TensorView table, TensorView norm, double eps, T
                     view<bf16>(normed, "normed", {tokens, hidden}),
                     view<bf16>(norm, "norm", {hidden}),
                     float(eps)};
-  launch(embed_norm_kernel, RowTeam::grid(hidden, tokens), ids.device(), pdl, a);
+  launch(embed_norm_kernel, ClusterReduce::grid(hidden, tokens), ids.device(), pdl, a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(embed_norm, embed_norm);

@@ -8,8 +8,8 @@ struct Arguments {
 };
 
 __global__ void __launch_bounds__(32) accept_kernel(const Arguments a) {
-  await_predecessor();
-  release_successor();
+  pdl_wait();
+  pdl_launch_dependents();
   const int request = blockIdx.x, row = threadIdx.x, rows = a.ids.size[1];
   const int chosen = row < rows ? *a.chosen.at(request, row) : 0;
   const bool goes_on = row + 1 < rows && *a.ids.at(request, row + 1) == chosen &&

@@ -14,7 +14,7 @@ struct Arguments {
 };
 
 __global__ void __launch_bounds__(32 * kWarps) draft_append_kernel(const Arguments a) {
-  release_successor();
+  pdl_launch_dependents();
   const int token = blockIdx.x, layer = blockIdx.y, lane = threadIdx.x % 32;
   const int head = blockIdx.z * kWarps + threadIdx.x / 32, half = a.paging.dim() / 2;
   const int kv_heads = a.paging.kv_heads(), kv_head = head - (a.projected.size[2] - 2 * kv_heads);
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(32 * kWarps) draft_append_kernel(const Argumen
     weight[i] = pair_at(a.norms.at(layer, int(!is_query), lane + 32 * i));
     frequency[i] = *a.frequencies.at(lane + 32 * i);
   }
-  await_predecessor();
+  pdl_wait();
   if (head >= a.projected.size[2]) return;
 
   float squares = 0;

@@ -9,18 +9,18 @@ constexpr float kLowest = -1e30f;  // finite, so that a run without a visible ke
 struct Arguments {
   View<bf16, 3> queries;
   DraftPaging paging;
-  View<float, 4> sums;         // [tokens, heads, splits, channels], each a softmax of its own
-  View<float, 3> log_weights;  // base 2
-  int behind, ahead;           // the furthest keys that a query sees
-  float scale;                 // includes log2(e)
+  View<float, 4> sums;  // [tokens, heads, splits, channels], each a softmax of its own
+  View<float, 3> lse;   // base 2
+  int behind, ahead;    // the furthest keys that a query sees
+  float scale;          // includes log2(e)
 };
 
 template <int kDim>
 __global__ void __launch_bounds__(kThreads) draft_attend_kernel(const Arguments a) {
   constexpr int kVectors = kDim / 8, kLoads = 2 * kPageTokens * kVectors / kThreads;
   __shared__ __align__(16) bf16 tile[2 * kPageTokens][kDim + 8];  // keys, then values
-  release_successor();
-  await_predecessor();
+  pdl_launch_dependents();
+  pdl_wait();
   const int thread = threadIdx.x, lane = thread % 32, g = lane / 4, t = lane % 4;
   const int kv_heads = a.paging.kv_heads(), group = a.queries.size[1] / kv_heads;
   const int split = blockIdx.x, request = blockIdx.y / kv_heads, kv_head = blockIdx.y % kv_heads;
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) draft_attend_kernel(const Arguments 
   }
 
   float4 sums[kDim / 8] = {};
-  float best[2] = {kLowest, kLowest}, weight[2] = {};
+  float row_max[2] = {kLowest, kLowest}, row_sum[2] = {};
   for (int page = first; page < last; ++page) {
     __syncthreads();
 #pragma unroll
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads) draft_attend_kernel(const Arguments 
     __syncthreads();
     if (page + 1 < last) fetch(page + 1);
 
-    float scores[2][kPageTokens / 4], fade[2];
+    float scores[2][kPageTokens / 4], rescale[2];
 #pragma unroll
     for (int n = 0; n < kPageTokens / 8; ++n) {
       float4 c = {};
@@ -86,32 +86,33 @@ __global__ void __launch_bounds__(kThreads) draft_attend_kernel(const Arguments 
     uint32_t p[2][kPageTokens / 8];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      float new_best = best[h];
+      float new_max = row_max[h];
 #pragma unroll
       for (int i = 0; i < kPageTokens / 4; ++i) {
         const int key = page * kPageTokens + i / 2 * 8 + 2 * t + i % 2;
         const int distance = start + row[h] - key;
         const bool visible = key < end && distance <= a.behind && -distance <= a.ahead;
         scores[h][i] = visible ? scores[h][i] * a.scale : -INFINITY;
-        new_best = fmaxf(new_best, scores[h][i]);
+        new_max = fmaxf(new_max, scores[h][i]);
       }
       for (int step : {1, 2}) {
-        new_best = fmaxf(new_best, __shfl_xor_sync(kWholeWarp, new_best, step));
+        new_max = fmaxf(new_max, __shfl_xor_sync(kWholeWarp, new_max, step));
       }
-      fade[h] = exp2f(best[h] - new_best);
-      best[h] = new_best;
-      weight[h] *= fade[h];
+      rescale[h] = exp2f(row_max[h] - new_max);
+      row_max[h] = new_max;
+      row_sum[h] *= rescale[h];
 #pragma unroll
       for (int n = 0; n < kPageTokens / 8; ++n) {
-        const float low = exp2f(scores[h][2 * n] - new_best);
-        const float high = exp2f(scores[h][2 * n + 1] - new_best);
-        weight[h] += low + high;
+        const float low = exp2f(scores[h][2 * n] - new_max);
+        const float high = exp2f(scores[h][2 * n + 1] - new_max);
+        row_sum[h] += low + high;
         p[h][n] = pack_bf16(low, high);
       }
     }
 
 #pragma unroll
-    for (float4& s : sums) s = {s.x * fade[0], s.y * fade[0], s.z * fade[1], s.w * fade[1]};
+    for (float4& s : sums)
+      s = {s.x * rescale[0], s.y * rescale[0], s.z * rescale[1], s.w * rescale[1]};
 #pragma unroll
     for (int n = 0; n < kPageTokens / 8; n += 2) {
       const uint4 weights{p[0][n], p[1][n], p[0][n + 1], p[1][n + 1]};
@@ -127,10 +128,10 @@ __global__ void __launch_bounds__(kThreads) draft_attend_kernel(const Arguments 
 
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    const float total = lane_sum<4>(weight[h]), factor = total == 0 ? 0 : 1 / total;
+    const float total = lane_sum<4>(row_sum[h]), factor = total == 0 ? 0 : 1 / total;
     if (!live[h]) continue;
     const int token = request * rows + row[h];
-    if (t == 0) *a.log_weights.at(token, head[h], split) = best[h] + log2f(total);
+    if (t == 0) *a.lse.at(token, head[h], split) = row_max[h] + log2f(total);
     float2* out = reinterpret_cast<float2*>(a.sums.at(token, head[h], split, 2 * t));
 #pragma unroll
     for (int i = 0; i < kDim / 8; ++i) {
@@ -141,7 +142,7 @@ __global__ void __launch_bounds__(kThreads) draft_attend_kernel(const Arguments 
 }
 
 void draft_attend(TensorView queries, TensorView pages, int page_stride, TensorView page_table,
-                  TensorView starts, int behind, int ahead, TensorView sums, TensorView log_weights,
+                  TensorView starts, int behind, int ahead, TensorView sums, TensorView lse,
                   bool pdl) {
   const int tokens = sums.size(0), heads = sums.size(1), splits = sums.size(2);
   const DraftPaging paging(pages, page_stride, page_table, starts, tokens);
@@ -153,7 +154,7 @@ void draft_attend(TensorView queries, TensorView pages, int page_stride, TensorV
   const Arguments a{view<bf16>(queries, "queries", {tokens, heads, dim}),
                     paging,
                     view<float>(sums, "sums", {tokens, heads, splits, dim}),
-                    view<float>(log_weights, "log_weights", {tokens, heads, splits}, 4),
+                    view<float>(lse, "lse", {tokens, heads, splits}, 4),
                     behind,
                     ahead,
                     float(M_LOG2E / std::sqrt(dim))};

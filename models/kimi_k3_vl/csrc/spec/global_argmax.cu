@@ -8,9 +8,9 @@ struct Arguments {
   View<float, 1> logits;
 };
 
-__global__ void __launch_bounds__(32) elect_kernel(const Arguments a) {
-  release_successor();
-  await_predecessor();
+__global__ void __launch_bounds__(32) global_argmax_kernel(const Arguments a) {
+  pdl_launch_dependents();
+  pdl_wait();
   const int row = blockIdx.x, lane = threadIdx.x;
   Candidate best;
   if (lane < a.inbox.ranks()) best = Candidate::from(a.inbox.take(row, lane, 0));
@@ -21,8 +21,8 @@ __global__ void __launch_bounds__(32) elect_kernel(const Arguments a) {
   }
 }
 
-void global_argmax(TensorView parts, int timeout_ms, MaybeTensor table, TensorView ids, TensorView logits,
-           MaybeTensor embedded, bool pdl) {
+void global_argmax(TensorView parts, int timeout_ms, MaybeTensor table, TensorView ids,
+                   TensorView logits, MaybeTensor embedded, bool pdl) {
   const int rows = ids.size(0), width = table.has_value() ? table.value().size(1) : 0;
   const Arguments a{Inbox::of<float>(parts, timeout_ms, rows, 4),
                     view<bf16>(table, "table", {-1, width}),
@@ -30,7 +30,7 @@ void global_argmax(TensorView parts, int timeout_ms, MaybeTensor table, TensorVi
                     view<int>(ids, "ids", {rows}, 4), view<float>(logits, "logits", {rows}, 4)};
   REQUIRE(a.inbox.ranks() <= 32) << "at most 32 ranks are supported";
   REQUIRE(width % 8 == 0) << "the table's rows must be whole 16-byte vectors";
-  launch(elect_kernel, {dim3(rows), 32}, ids.device(), pdl, a);
+  launch(global_argmax_kernel, {dim3(rows), 32}, ids.device(), pdl, a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(global_argmax, global_argmax);

@@ -9,14 +9,14 @@ struct Arguments {
   View<int64_t, 1> offsets;
 };
 
-__global__ void __launch_bounds__(kThreads) nominate_kernel(const Arguments a) {
+__global__ void __launch_bounds__(kThreads) local_argmax_kernel(const Arguments a) {
   __shared__ float logits[32];
   __shared__ int ids[32];
   const int row = blockIdx.x, thread = threadIdx.x, width = a.logits.size[1];
   const bool sends = thread < a.offsets.size[0];
   const int64_t offset = sends ? *a.offsets.at(thread) : 0;
-  await_predecessor();
-  release_successor();
+  pdl_wait();
+  pdl_launch_dependents();
 
   Candidate best;
   for (int first = 4 * thread; first < width; first += 4 * kThreads * kAtOnce) {
@@ -48,8 +48,8 @@ __global__ void __launch_bounds__(kThreads) nominate_kernel(const Arguments a) {
   if (sends) store_relaxed(a.rows.at(row) + offset / 16, best.sendable());
 }
 
-void local_argmax(TensorView logits, MaybeTensor bias, int first_id, int vocab_size, TensorView rows,
-              TensorView offsets, bool pdl) {
+void local_argmax(TensorView logits, MaybeTensor bias, int first_id, int vocab_size,
+                  TensorView rows, TensorView offsets, bool pdl) {
   const int count = logits.size(0), width = logits.size(1);
   view<float>(rows, "outbox", {-1, 4});
   const Arguments a{view<float>(logits, "logits", {count, width}),
@@ -60,7 +60,7 @@ void local_argmax(TensorView logits, MaybeTensor bias, int first_id, int vocab_s
                     view<int64_t>(offsets, "offsets", {-1}, 8)};
   REQUIRE(width % 4 == 0) << "a share must be whole 16-byte vectors";
   REQUIRE(count <= a.rows.size[0] && a.offsets.size[0] <= 32) << "the rows do not fit the outbox";
-  launch(nominate_kernel, {dim3(count), kThreads}, rows.device(), pdl, a);
+  launch(local_argmax_kernel, {dim3(count), kThreads}, rows.device(), pdl, a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(local_argmax, local_argmax);

@@ -14,7 +14,7 @@ _HEADS_PER_BLOCK = 8  # the columns of one mma
 
 
 class MlaDecode(Op):
-    """`absorbed` [tokens, heads, kv_rank] and `shared` [tokens, heads, rope_dim] are the two parts
+    """`absorbed` [tokens, heads, kv_rank] and `q_pe` [tokens, heads, rope_dim] are the two parts
     of the queries of each request's last tokens, of which all have as many. `v_up` is
     [heads, v_dim, kv_rank]. Returns [tokens, heads * v_dim].
     """
@@ -33,27 +33,27 @@ class MlaDecode(Op):
     )
 
     def launch(
-        self, absorbed: Tensor, shared: Tensor, gate: Tensor, v_up: Tensor, scale: float,
+        self, absorbed: Tensor, q_pe: Tensor, gate: Tensor, v_up: Tensor, scale: float,
         cache: MlaCache, page_table: Tensor, kv_lens: Tensor,
     ) -> Tensor:  # fmt: skip
         (requests, heads, rank), device = absorbed.shape, absorbed.device
         blocks = requests * -(-heads // _HEADS_PER_BLOCK)
         splits = max(1, min(multiprocessors(device) // blocks, page_table.shape[1]))
         sums = torch.empty(requests, heads, splits, rank, dtype=torch.float32, device=device)
-        log_weights = sums.new_empty(requests, heads, splits)
+        lse = sums.new_empty(requests, heads, splits)
         out = gate.new_empty(gate.shape)
         run_cuda(
-            "mla_attend", device, absorbed, shared, scale, cache.pages, cache.page_offset,
-            page_table, kv_lens, sums, log_weights,
+            "mla_attend", device, absorbed, q_pe, scale, cache.pages, cache.page_offset,
+            page_table, kv_lens, sums, lse,
         )  # fmt: skip
-        run_cuda("mla_output", device, sums, log_weights, kv_lens, v_up, gate, out)
+        run_cuda("mla_output", device, sums, lse, kv_lens, v_up, gate, out)
         return out
 
     def reference(
-        self, absorbed: Tensor, shared: Tensor, gate: Tensor, v_up: Tensor, scale: float,
+        self, absorbed: Tensor, q_pe: Tensor, gate: Tensor, v_up: Tensor, scale: float,
         cache: MlaCache, page_table: Tensor, kv_lens: Tensor,
     ) -> Tensor:  # fmt: skip
-        queries, latents = torch.cat([absorbed, shared], -1).float(), []
+        queries, latents = torch.cat([absorbed, q_pe], -1).float(), []
         page_table, kv_lens = by_row(page_table, kv_lens, len(queries))
         for query, pages, length in zip(queries, page_table, kv_lens.tolist(), strict=True):
             rows = cache.pages[places(cache, pages, 0, length)].float()
@@ -62,7 +62,7 @@ class MlaDecode(Op):
         return values.flatten(1).to(gate.dtype) * gate.sigmoid()
 
     def is_valid(
-        self, absorbed: Tensor, shared: Tensor, gate: Tensor, v_up: Tensor, scale: float,
+        self, absorbed: Tensor, q_pe: Tensor, gate: Tensor, v_up: Tensor, scale: float,
         cache: MlaCache, page_table: Tensor, kv_lens: Tensor,
     ) -> None:  # fmt: skip
         require_paged(cache, page_table, kv_lens, len(absorbed))
@@ -73,7 +73,7 @@ class MlaDecode(Op):
         requests = each * len(lengths)
         return {
             "absorbed": draw.normal(requests, heads, 512),
-            "shared": draw.normal(requests, heads, 192)[..., 128:],
+            "q_pe": draw.normal(requests, heads, 192)[..., 128:],
             "gate": draw.normal(requests, 8 + heads * 128)[:, 8:],
             "v_up": draw.matrix(heads, 128, 512),
             "scale": 192**-0.5,

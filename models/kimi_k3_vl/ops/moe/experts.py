@@ -42,7 +42,7 @@ class RoutedExperts(Op):
         width, blocks = 8 * weights.gate_up.shape[1], multiprocessors(device)
         plan = routing.group_experts, routing.group_pairs
         hidden = routing.latent.new_empty(len(routing.group_pairs), GROUP, width)
-        shape = {"latent": latent, "width": width, "alone": tokens > GROUP, "pdl": pdl()}
+        shape = {"latent": latent, "width": width, "exclusive_sm": tokens > GROUP, "pdl": pdl()}
         run(
             Kernel.of("experts_up", top_k=top_k, **shape), device, routing.latent, routing.weights,
             *plan, weights.gate_up, hidden, *clamps, blocks,

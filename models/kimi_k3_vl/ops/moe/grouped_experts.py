@@ -45,15 +45,15 @@ class GroupedExperts(Op):
         hidden = out.new_empty(ids.numel(), 8 * weights.gate_up.shape[1])
         each = out.new_empty(ids.numel(), out.shape[1])
         # Until the sum, `out` holds the latent in the order that the product reads.
-        run_cuda("expert_sort", device, routing.latent, ids, local.start, counts, pairs, out)
-        run_cuda("expert_plan", device, counts, _LONGEST_RUN, runs)
+        run_cuda("grouped_sort", device, routing.latent, ids, local.start, counts, pairs, out)
+        run_cuda("grouped_plan", device, counts, _LONGEST_RUN, runs)
         for x, matrix, y in ((out, weights.gate_up, hidden), (hidden, weights.down, each)):
             run_cuda(
-                "expert_gemm", device, y is hidden, x, matrix, runs, pairs, *clamps, y,
+                "grouped_gemm", device, y is hidden, x, matrix, runs, pairs, *clamps, y,
                 multiprocessors(device), portable,
             )  # fmt: skip
         each = each.unflatten(0, ids.shape)
-        run_cuda("expert_sum", device, each, ids, routing.weights, local.start, len(local), out)
+        run_cuda("grouped_sum", device, each, ids, routing.weights, local.start, len(local), out)
 
     def reference(
         self, routing: Routing, weights: Experts, clamps: tuple[float, float], out: Tensor,

@@ -78,7 +78,7 @@ class AttnRes(Op):
     def is_valid(
         self, inbox: Inbox, prefix: Tensor | None, block_residuals: Tensor, *_: Any, **__: Any
     ) -> None:
-        require(len(block_residuals), "there must be a snapshot: the embedding is the first")
+        require(len(block_residuals), "there must be a block residual: the embedding is the first")
 
     def example(
         self, draw: RandomInputs, tokens: int, hidden: int, ranks: int, block_residuals: int,

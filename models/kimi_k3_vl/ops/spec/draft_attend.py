@@ -45,12 +45,12 @@ class DraftAttend(Op):
         spare = multiprocessors(device) // (len(rows.starts) * cache.pages.shape[2])
         splits = max(1, min(pages, spare, _MOST_SPLITS))
         sums = queries.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
-        log_weights, out = sums.new_empty(tokens, heads, splits), torch.empty_like(queries)
+        lse, out = sums.new_empty(tokens, heads, splits), torch.empty_like(queries)
         run_cuda(
             "draft_attend", device, queries, cache.pages, cache.page_stride, rows.page_table,
-            rows.starts, behind, ahead, sums, log_weights,
+            rows.starts, behind, ahead, sums, lse,
         )  # fmt: skip
-        run_cuda("draft_merge", device, sums, log_weights, out)
+        run_cuda("draft_merge", device, sums, lse, out)
         return out
 
     def reference(

@@ -3,18 +3,18 @@
 // An item is 384 rows of one expert by up to 96 of its pairs. Each SM takes every n-th item. One
 // warpgroup gathers 64 columns a stage; three decode their rows into registers and multiply. The
 // pairs are the instruction's narrow side, so an expert with 18 of them pays for 24.
-#include "tma.cuh"
 #include "interleave.cuh"
 #include "mma.cuh"
 #include "pipeline.cuh"
+#include "tma.cuh"
 #include "wgmma.cuh"
 
 constexpr int kWarps = 12, kLoaders = 128, kThreads = 32 * kWarps + kLoaders;
 constexpr int kStages = 8, kPairs = 96, kUnitBytes = 544;
 
 struct Arguments {
-  CUtensorMap boxes;     // of `weights`, a stage each
-  View<bf16, 2> x, out;  // a row of `out` for each pair, and one of `x` for each `pairs_a_row`
+  CUtensorMap tensor_map;  // of `weights`, a stage each
+  View<bf16, 2> x, out;    // a row of `out` for each pair, and one of `x` for each `pairs_a_row`
   View<uint8_t, 4> weights;
   View<int, 2> runs, pairs;
   int pairs_a_row;
@@ -27,7 +27,7 @@ struct Arguments {
 struct Shared {
   bf16 x[kStages][kPairs][64];
   uint8_t units[kStages][2 * kWarps][kUnitBytes];
-  Ring<kStages> ring;
+  Pipeline<kStages> pipeline;
 };
 
 struct Item {
@@ -71,11 +71,11 @@ __device__ void load(const Arguments& a, Shared& shared, const Item& item, unsig
   const uint32_t first = shared_address(&shared.x[0][thread / 8][8 * (vector ^ thread / 8 % 8)]);
 #pragma unroll 1
   for (int stage = 0, left = a.x.size[1]; left > 0; ++stage, ++turn, left -= 64) {
-    Doorbell& filled = shared.ring.claim(turn);
+    MBarrier& filled = shared.pipeline.acquire(turn);
     if (thread == kLoaders - 1) {
       fence_refill();
       filled.expect(sizeof(shared.units[0]));
-      copy_box(shared.units[turn % kStages], a.boxes, stage * (kUp ? 1 : 2) * kUnitBytes,
+      tma_load(shared.units[turn % kStages], a.tensor_map, stage * (kUp ? 1 : 2) * kUnitBytes,
                item.first_warp * (kUp ? 2 : 1), item.expert, filled);
     }
     const uint32_t place = first + turn % kStages * sizeof(shared.x[0]);
@@ -129,9 +129,9 @@ __device__ void decode(const Arguments& a, const Unit& unit, int fragment, uint4
 }
 
 // `kBlocks` of a stage's two blocks, from `first` on.
-template <bool kUp, bool kWgmma, int kBlocks, int kEights>
+template <bool kUp, bool kWgmma, int kBlocks, int kTiles>
 __device__ void multiply(const Arguments& a, Shared& shared, int stage, int first,
-                         float4 (&sums)[2][kEights]) {
+                         float4 (&sums)[2][kTiles]) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   uint4 operands[kBlocks][2][2];  // a block, 16 rows, 16 columns
   for (int i = 0; i < 2 * kBlocks; ++i) {
@@ -147,44 +147,43 @@ __device__ void multiply(const Arguments& a, Shared& shared, int stage, int firs
       wgmma(sums[i % 2], operands[i / 4][i % 2][i / 2 % 2], x + i / 2 * 2);
     }
     finish_wgmmas();
-    for (int i = 0; i < 2 * kEights; ++i) pin(sums[i % 2][i / 2]);
+    for (int i = 0; i < 2 * kTiles; ++i) pin(sums[i % 2][i / 2]);
   } else {
 #pragma unroll
-    for (int i = 0; i < kBlocks * kEights; ++i) {
-      const int eight = i % kEights, block = i / kEights, vector = 4 * (first + block) + lane / 8;
-      const uint4 x =
-          load_matrices(&shared.x[stage][8 * eight + lane % 8][8 * (vector ^ lane % 8)]);
+    for (int i = 0; i < kBlocks * kTiles; ++i) {
+      const int tile = i % kTiles, block = i / kTiles, vector = 4 * (first + block) + lane / 8;
+      const uint4 x = load_matrices(&shared.x[stage][8 * tile + lane % 8][8 * (vector ^ lane % 8)]);
       for (int half = 0; half < 2; ++half) {
-        mma(sums[half][eight], operands[block][half][0], x.x, x.y);
-        mma(sums[half][eight], operands[block][half][1], x.z, x.w);
+        mma(sums[half][tile], operands[block][half][0], x.x, x.y);
+        mma(sums[half][tile], operands[block][half][1], x.z, x.w);
       }
     }
   }
 }
 
 // Both results are written interleaved, and down's is left `kPostscale` too small.
-template <bool kUp, bool kWgmma, int kEights>
+template <bool kUp, bool kWgmma, int kTiles>
 __device__ void compute(const Arguments& a, Shared& shared, const Item& item, int warps,
                         unsigned& turn) {
   const int lane = threadIdx.x % 32, warp = item.first_warp + uniform(threadIdx.x / 32);
   turn = uniform(turn);
-  int pairs[ceil_div(kEights, 4)];
-  for (int i = 0; i < ceil_div(kEights, 4); ++i) {
+  int pairs[ceil_div(kTiles, 4)];
+  for (int i = 0; i < ceil_div(kTiles, 4); ++i) {
     pairs[i] = 32 * i + lane < item.count ? item.pairs[32 * i + lane] : -1;
   }
-  float4 sums[2][kEights] = {};
+  float4 sums[2][kTiles] = {};
   for (int left = a.x.size[1]; left > 0; left -= 64, ++turn) {
-    shared.ring.await(turn);  // The copies have landed, so `wgmma` needs no proxy fence.
-    constexpr int kBlocks = kEights < 12 ? 2 : 1;  // as registers allow
+    shared.pipeline.wait(turn);  // The copies have landed, so `wgmma` needs no proxy fence.
+    constexpr int kBlocks = kTiles < 12 ? 2 : 1;  // as registers allow
 #pragma unroll
     for (int block = 0; block < 2; block += kBlocks) {
       multiply<kUp, kWgmma, kBlocks>(a, shared, turn % kStages, block, sums);
     }
-    shared.ring.release(turn);
+    shared.pipeline.release(turn);
   }
   if (warp >= warps) return;
 #pragma unroll
-  for (int i = 0; i < kEights; ++i) {
+  for (int i = 0; i < kTiles; ++i) {
     const int pair = __shfl_sync(kWholeWarp, pairs[i / 4], i % 4 * 8 + lane / 4);
     const float4 s = sums[0][i], t = sums[1][i];
     if constexpr (kUp) {
@@ -201,27 +200,27 @@ __device__ void compute(const Arguments& a, Shared& shared, const Item& item, in
   }
 }
 
-template <bool kUp, bool kWgmma, int kEights = kPairs / 8>
+template <bool kUp, bool kWgmma, int kTiles = kPairs / 8>
 __device__ void compute_narrowest(const Arguments& a, Shared& shared, const Item& item, int warps,
                                   unsigned& turn) {
-  constexpr int kNarrower = kEights - (!kWgmma ? 4 : kEights <= 4 ? 1 : 2);
+  constexpr int kNarrower = kTiles - (!kWgmma ? 4 : kTiles <= 4 ? 1 : 2);
   if constexpr (kNarrower > 0) {
     if (item.count <= 8 * kNarrower) {
       return compute_narrowest<kUp, kWgmma, kNarrower>(a, shared, item, warps, turn);
     }
   }
   // Up to 16 pairs, `mma` is quicker, since it makes no warp wait for the others.
-  compute<kUp, kWgmma && (kEights > 2), kEights>(a, shared, item, warps, turn);
+  compute<kUp, kWgmma && (kTiles > 2), kTiles>(a, shared, item, warps, turn);
 }
 
 template <bool kUp, bool kPortable>
 __global__ void __launch_bounds__(kThreads, 1)
-    expert_gemm_kernel(const __grid_constant__ Arguments a) {
+    grouped_gemm_kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
-  shared.ring.open(kLoaders + 1);
-  await_predecessor();
-  release_successor();
+  shared.pipeline.init(kLoaders + 1);
+  pdl_wait();
+  pdl_launch_dependents();
 
   constexpr bool kWgmma = kHasWgmma && !kPortable;
   const int warps = a.weights.size[1] / (kUp ? 2 : 1);
@@ -231,7 +230,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     for_own_items(a, warps, [&](const Item& item) { load<kUp>(a, shared, item, turn); });
     asm volatile("cp.async.wait_all;" ::: "memory");
-    shared.ring.close(turn);
+    shared.pipeline.drain(turn);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 152;");
     for_own_items(a, warps, [&](const Item& item) {
@@ -239,17 +238,17 @@ __global__ void __launch_bounds__(kThreads, 1)
         return compute_narrowest<kUp, kWgmma>(a, shared, item, warps, turn);
       }
       for (int left = a.x.size[1]; left > 0; left -= 64, ++turn) {
-        shared.ring.await(turn);
-        shared.ring.release(turn);
+        shared.pipeline.wait(turn);
+        shared.pipeline.release(turn);
       }
     });
   }
 }
 
 // `portable` takes the form that Blackwell runs, so that Hopper can test it.
-void expert_gemm(bool up, TensorView x, TensorView weights, TensorView runs, TensorView pairs,
-                 double gate_limit, double up_limit, TensorView out, int blocks, bool portable,
-                 bool pdl) {
+void grouped_gemm(bool up, TensorView x, TensorView weights, TensorView runs, TensorView pairs,
+                  double gate_limit, double up_limit, TensorView out, int blocks, bool portable,
+                  bool pdl) {
   const int experts = pairs.size(0), k = x.size(1), n = out.size(1);
   REQUIRE(k % (up ? 64 : 32) == 0 && n % 32 == 0) << "the matrix must be whole units";
   REQUIRE(weights.IsContiguous()) << "the weights must be contiguous";
@@ -262,11 +261,11 @@ void expert_gemm(bool up, TensorView x, TensorView weights, TensorView runs, Ten
               view<int>(pairs, "pairs", {experts, -1}, 4),
               int(out.size(0) / x.size(0)),
               {float(gate_limit), float(up_limit)}};
-  a.boxes = boxes_of(a.weights, (up ? 2 : 1) * kWarps, (up ? 1 : 2) * kUnitBytes);
+  a.tensor_map = make_tensor_map(a.weights, (up ? 2 : 1) * kWarps, (up ? 1 : 2) * kUnitBytes);
   void (*kernels[2][2])(Arguments) = {
-      {expert_gemm_kernel<false, false>, expert_gemm_kernel<false, true>},
-      {expert_gemm_kernel<true, false>, expert_gemm_kernel<true, true>}};
+      {grouped_gemm_kernel<false, false>, grouped_gemm_kernel<false, true>},
+      {grouped_gemm_kernel<true, false>, grouped_gemm_kernel<true, true>}};
   launch(kernels[up][portable], {dim3(blocks), kThreads, 1, sizeof(Shared)}, out.device(), pdl, a);
 }
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(expert_gemm, expert_gemm);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(grouped_gemm, grouped_gemm);

@@ -9,16 +9,16 @@ struct Arguments {
   int first_local, locals;
 };
 
-__global__ void expert_sum_kernel(const Arguments a) {
+__global__ void grouped_sum_kernel(const Arguments a) {
   constexpr int kAtOnce = 4;
   const int token = blockIdx.x, column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
   const int lane = threadIdx.x % 32;
   const bool active = column < a.out.size[1], chosen = lane < a.ids.size[1];
   const float weight = chosen ? kPostscale * *a.weights.at(token, lane) : 0;
   const unsigned expert = chosen ? *a.ids.at(token, lane) - a.first_local : ~0u;
-  await_predecessor();  // The choices are older than it.
-  release_successor();
-  Eight total;
+  pdl_wait();  // The choices are older than it.
+  pdl_launch_dependents();
+  Float8 total;
   for (unsigned left = __ballot_sync(kWholeWarp, expert < a.locals); left;) {
     uint4 rows[kAtOnce];
     float factors[kAtOnce];
@@ -35,8 +35,8 @@ __global__ void expert_sum_kernel(const Arguments a) {
   if (active) store16(a.out.at(token, column), v);
 }
 
-void expert_sum(TensorView each, TensorView ids, TensorView weights, int first_local, int locals,
-                TensorView out, bool pdl) {
+void grouped_sum(TensorView each, TensorView ids, TensorView weights, int first_local, int locals,
+                 TensorView out, bool pdl) {
   const int tokens = out.size(0), width = out.size(1), top_k = ids.size(1);
   const Arguments a{view<bf16>(each, "each", {tokens, top_k, width}),
                     view<int>(ids, "ids", {tokens, top_k}, 4),
@@ -44,7 +44,7 @@ void expert_sum(TensorView each, TensorView ids, TensorView weights, int first_l
                     view<bf16>(out, "out", {tokens, width}),
                     first_local,
                     locals};
-  launch(expert_sum_kernel, row_grid(tokens, width), out.device(), pdl, a);
+  launch(grouped_sum_kernel, row_grid(tokens, width), out.device(), pdl, a);
 }
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(expert_sum, expert_sum);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(grouped_sum, grouped_sum);

@@ -9,13 +9,13 @@ struct Arguments {
   int longest;
 };
 
-__global__ void __launch_bounds__(kThreads) expert_plan_kernel(const Arguments a) {
+__global__ void __launch_bounds__(kThreads) grouped_plan_kernel(const Arguments a) {
   __shared__ int places[kWidths];
   const int expert = threadIdx.x;
   if (expert < kWidths) places[expert] = 0;
   __syncthreads();
-  await_predecessor();
-  release_successor();
+  pdl_wait();
+  pdl_launch_dependents();
   const int total = expert < a.counts.size[0] ? *a.counts.at(expert) : 0;
   const int each = total ? 16 * ceil_div(total, 16 * ceil_div(total, a.longest)) : 0;
   auto take_place = [&](int start) {
@@ -35,12 +35,12 @@ __global__ void __launch_bounds__(kThreads) expert_plan_kernel(const Arguments a
   }
 }
 
-void expert_plan(TensorView counts, int longest, TensorView runs, bool pdl) {
+void grouped_plan(TensorView counts, int longest, TensorView runs, bool pdl) {
   REQUIRE(counts.size(0) <= kThreads) << "at most " << kThreads << " experts are supported";
   REQUIRE(longest % 16 == 0 && longest <= kStep * kWidths) << "a run cannot be " << longest;
   const Arguments a{view<int>(counts, "counts", {-1}, 4), view<int>(runs, "runs", {-1, 4}),
                     longest};
-  launch(expert_plan_kernel, {dim3(1), kThreads}, runs.device(), pdl, a);
+  launch(grouped_plan_kernel, {dim3(1), kThreads}, runs.device(), pdl, a);
 }
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(expert_plan, expert_plan);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(grouped_plan, grouped_plan);

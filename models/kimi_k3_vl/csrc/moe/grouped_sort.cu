@@ -8,9 +8,9 @@ struct Arguments {
   int first_local;
 };
 
-__global__ void expert_sort_kernel(const Arguments a) {
-  await_predecessor();
-  release_successor();
+__global__ void grouped_sort_kernel(const Arguments a) {
+  pdl_wait();
+  pdl_launch_dependents();
   const int token = blockIdx.x, thread = blockIdx.y * blockDim.x + threadIdx.x;
   const int top_k = a.ids.size[1];
   const bool active = 8 * thread < a.latent.size[1];
@@ -22,8 +22,8 @@ __global__ void expert_sort_kernel(const Arguments a) {
   }
 }
 
-void expert_sort(TensorView latent, TensorView ids, int first_local, TensorView counts,
-                 TensorView pairs, TensorView out, bool pdl) {
+void grouped_sort(TensorView latent, TensorView ids, int first_local, TensorView counts,
+                  TensorView pairs, TensorView out, bool pdl) {
   const int tokens = latent.size(0), width = latent.size(1), experts = counts.size(0);
   REQUIRE(ids.size(1) <= 32) << "at most the top 32 are supported";
   const Arguments a{view<bf16>(latent, "latent", {tokens, width}),
@@ -32,7 +32,7 @@ void expert_sort(TensorView latent, TensorView ids, int first_local, TensorView 
                     view<int>(pairs, "pairs", {experts, tokens}, 4),
                     view<int>(counts, "counts", {experts}, 4),
                     first_local};
-  launch(expert_sort_kernel, row_grid(tokens, width), out.device(), pdl, a);
+  launch(grouped_sort_kernel, row_grid(tokens, width), out.device(), pdl, a);
 }
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(expert_sort, expert_sort);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(grouped_sort, grouped_sort);
