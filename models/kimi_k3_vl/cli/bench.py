@@ -1,14 +1,15 @@
 """`kimi-k3 bench`: the time of a step and of its call sites, and what a server's clients see."""
 
 import argparse
-import asyncio
 import json
-import os
+import math
 from pathlib import Path
+from typing import Any
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.cli import bench_ops
+from kimi_k3_vl.cli.client import add_server_arguments
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.weights.locate import locate
@@ -46,9 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sites = benchmarks.add_parser("ops", help="each call site of a step, beside torch")
     bench_ops.add_arguments(sites)
     serve = benchmarks.add_parser("serve", help="a running server, as streaming clients see it")
-    serve.add_argument("--host", default="localhost")
-    serve.add_argument("--port", type=int, default=8000)
-    serve.add_argument("--api_key", "--api-key", default=os.environ.get("KIMI_K3_API_KEY"))
+    add_server_arguments(serve)
     serve.add_argument("--random-input-len", type=_count, default=1024, metavar="N")
     serve.add_argument("--random-output-len", type=_count, default=128, metavar="N")
     serve.add_argument("--max-concurrency", type=_count, default=1, metavar="N")
@@ -56,21 +55,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     serve.add_argument("--temperature", type=float, default=0.0)
     serve.add_argument("--top-p", type=float, default=1.0)
     serve.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    agent = benchmarks.add_parser("agent", help="a running server, under agents' conversations")
+    add_server_arguments(agent)
+    for flag, default, meaning in (
+        ("--conversations", 16, "how many run at once"),
+        ("--context", 65536, "tokens of each, prefilled before the timing starts"),
+        ("--turns", 4, "turns of each"),
+        ("--input-len", 1024, "new tokens that a turn appends"),
+        ("--output-len", 200, "tokens of a reply"),
+    ):
+        agent.add_argument(
+            flag, type=_count, default=default, metavar="N", help=f"{meaning} (default: {default})"
+        )
+    agent.add_argument(
+        "--stagger", type=_seconds, default=0.3, help="seconds between starts (default: 0.3)"
+    )
+    agent.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.json and not args.json.parent.is_dir():
         raise ConfigError(f"--json: there is no folder {args.json.parent}")
-    return {"step": _run_step, "ops": bench_ops.run, "serve": _run_serve}[args.benchmark](args)
+    runs = {"step": _run_step, "ops": bench_ops.run, "serve": _run_serve, "agent": _run_agent}
+    return runs[args.benchmark](args)
 
 
 def _run_serve(args: argparse.Namespace) -> int:
     from kimi_k3_vl.bench.serve import measure
 
-    host, clients = f"[{args.host}]" if ":" in args.host else args.host, args.max_concurrency
+    clients = args.max_concurrency
     sizes = args.random_input_len, args.random_output_len, args.num_prompts or 5 * clients, clients
     sampling = {"temperature": args.temperature, "top_p": args.top_p}
-    result = asyncio.run(measure(f"http://{host}:{args.port}", *sizes, args.api_key, **sampling))
+    return _report(args, measure(_url(args), *sizes, args.api_key, **sampling))
+
+
+def _run_agent(args: argparse.Namespace) -> int:
+    from kimi_k3_vl.bench.agent import Workload, measure
+
+    load = Workload(
+        args.conversations, args.context, args.turns, args.input_len, args.output_len, args.stagger
+    )
+    return _report(args, measure(_url(args), load, args.api_key))
+
+
+def _url(args: argparse.Namespace) -> str:
+    return (
+        f"http://[{args.host}]:{args.port}"
+        if ":" in args.host
+        else f"http://{args.host}:{args.port}"
+    )
+
+
+def _report(args: argparse.Namespace, result: dict[str, Any]) -> int:
     for name, value in result.items():
         print(f"{name:24}{round(value, 3):>12}")
     if args.json:
@@ -106,3 +142,9 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time of 0 seconds or more")
+    return float(text)
