@@ -92,7 +92,7 @@ def test_writing_into_consumed_storage_changes_no_bit():
 def test_sharing_the_rows_between_ranks_changes_only_roundings(monkeypatch):
     cluster = Cluster.of_oracle("tiny", Mapping(4), mode="off")
     shared = outputs_of_a_mixed_step(cluster)
-    monkeypatch.setattr(sequence_parallel, "MAX_WHOLE_TOKENS", 1000)
+    monkeypatch.setattr(sequence_parallel, "MAX_WIDE_TOKENS", 1000)
     for got, want in zip(shared, outputs_of_a_mixed_step(cluster), strict=True):
         oracle.assert_rows_within(got, want, oracle.FP32_LIMIT)
 

@@ -8,10 +8,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.ops.norm.attn_res import Tap
-
-MAX_WHOLE_TOKENS = 64  # a step this short has too few rows to be worth a second collective
 
 Update = Callable[[Tensor, Tap | None], Tensor]  # of this rank's rows, with where to tap them
 
@@ -58,5 +57,5 @@ class ShardedRows(ReplicatedRows):
 
 
 def rows_for(comm: Communicator, tokens: int, like: Tensor) -> ReplicatedRows:
-    shared = comm.size > 1 and tokens > MAX_WHOLE_TOKENS
+    shared = comm.size > 1 and tokens > MAX_WIDE_TOKENS
     return (ShardedRows if shared else ReplicatedRows)(comm, tokens, like)

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS
 from kimi_k3_vl.distributed.exchange import OneShot, TwoShot
 from kimi_k3_vl.layers.model import KimiK3
 from kimi_k3_vl.ops.comm.lamport import share_of
-
-MAX_SMALL_TOKENS = 8
-MAX_WIDE_TOKENS = 64
 
 
 @dataclass(frozen=True)

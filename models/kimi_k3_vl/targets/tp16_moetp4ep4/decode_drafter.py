@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
 from kimi_k3_vl.distributed.exchange import OneShot, TwoShot
 from kimi_k3_vl.layers.drafter import Drafter
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from kimi_k3_vl.ops.gemm.gemv import Tiling, gemv
 
-from .decode_comm import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
 from .decode_gemv import project_wide
 
 # As in `decode_gemv`, the rings of neighbours must fit one SM together.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, Caches
 from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.layers.attn_res import ResidualStream
 from kimi_k3_vl.layers.aux_hidden import AuxHiddenStates
@@ -30,7 +31,7 @@ from kimi_k3_vl.ops.norm.embed_norm import embed_norm
 from kimi_k3_vl.weights.checkpoint import WeightSource
 
 from .decode_attention import attend_any_rows, attend_drafts, attend_one_token_each
-from .decode_comm import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS, Exchanges
+from .decode_comm import Exchanges
 from .decode_gemv import Project, dense_mlp, project_small, project_wide
 from .decode_moe import latent_moe
 from .weights import open_shard
