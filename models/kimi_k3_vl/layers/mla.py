@@ -46,7 +46,11 @@ class Mla:
         heads = self.attend(latents, projected[:, self.share :], batch, cache)
         return torch.mm(heads, self.out_proj.T, out=out)
 
-    def attend(self, latents: Tensor, gate: Tensor, batch: Batch, cache: MlaCache) -> Tensor:
+    def attend(
+        self, latents: Tensor, gate: Tensor, batch: Batch, cache: MlaCache,
+        out: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """The gated heads, [tokens, heads * v_dim], which are written to `out` if it is given."""
         outputs = []
         for request, rows, cached in batch.contexts():
             pages = batch.page_table[request]
@@ -61,7 +65,7 @@ class Mla:
             q_nope, q_pe = self.split_query(F.linear(q_a, self.q_b))
             absorbed = torch.einsum("thn,hcn->thc", q_nope, self.k_up).contiguous()
             outputs.append(mla_decode(absorbed, q_pe, gate[rows], self.v_up, self.scale, *paging))
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return outputs[0] if out is None and len(outputs) == 1 else torch.cat(outputs, out=out)
 
     def split_query(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """`q_nope`, which meets each head's own keys, and `q_pe`, which meets the shared key."""
