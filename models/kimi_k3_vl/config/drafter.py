@@ -5,9 +5,12 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from kimi_k3_vl.config.model import ModelConfig, Section, read_json
+from pydantic import Field, StrictBool, model_validator
+
+from kimi_k3_vl.config.model import ModelConfig, read_json
+from kimi_k3_vl.config.schema import Count, Natural, Positive, Schema, only, refusal
 from kimi_k3_vl.errors import ConfigError
 
 STREAM_VARIABLE = "KIMI_K3_AUX_ATTN_RES_STREAM"
@@ -17,14 +20,73 @@ USUAL_DRAFTS = 7  # with the anchor, the 8 rows that the narrowest kernels take
 
 _FLAT = {"DFlashDraftModel": "DFlash", "DSparkDraftModel": "DSpark", "Qwen3DSparkModel": "DSpark"}
 _SPECULATORS = {"dflash": "DFlash", "dspark": "DSpark"}
-_BODY_SWITCHES = {"model_type": "qwen3", "hidden_act": "silu", "attention_bias": False}
-_HEAD_SWITCHES = {"markov_head_type": "vanilla", "attention_mode": "gqa", "fc_norm": False}
-_ROPE_SWITCHES = {
-    "partial_rotary_factor": 1,
-    "mscale": None,
-    "mscale_all_dim": None,
-    "truncate": True,
-}
+
+
+class _Keys(Schema):
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, raw: Any) -> Any:
+        """Trainers write null for a key that they do not use."""
+        return _without_nulls(raw) if isinstance(raw, dict) else raw
+
+
+class _Rope(_Keys):
+    rope_type: Literal["default", "yarn"] | None = None
+    type: Literal["default", "yarn"] = "default"  # This is the older name of `rope_type`.
+    rope_theta: Positive | None = None
+    factor: Positive | None = None
+    original_max_position_embeddings: Count | None = None
+    beta_fast: Positive = 32
+    beta_slow: Positive = 1
+    attention_factor: Positive | None = None
+    partial_rotary_factor: Annotated[float, only(1)] = 1
+    mscale: None = None
+    mscale_all_dim: None = None
+    truncate: Literal[True] = True
+
+
+class _Body(_Keys):
+    """The keys of the drafter's Qwen3 layers."""
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Annotated[Count, Field(multiple_of=2)]  # RoPE turns pairs of channels.
+    rms_norm_eps: Positive = 1e-6
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] = ()
+    sliding_window: Annotated[int, Field(strict=True)] = 0
+    rope_parameters: _Rope | None = None
+    rope_scaling: _Rope | None = None  # Older configs have this key and `rope_theta`.
+    rope_theta: Positive = 10_000
+    model_type: Literal["qwen3"] = "qwen3"
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: Literal[False] = False
+
+
+class _Head(_Keys):
+    """The keys that say how the drafter reads the target and proposes tokens."""
+
+    block_size: Count
+    mask_token_id: Natural
+    draft_vocab_size: Count | None = None
+    target_layer_ids: list[Natural] | None = None
+    aux_hidden_state_layer_ids: list[Count] | None = None
+    aux_hidden_stream: Literal["prefix", "attn_res"] | None = None
+    markov_rank: Natural = 0
+    enable_confidence_head: StrictBool = False
+    confidence_head_with_markov: StrictBool = False
+    sample_from_anchor: StrictBool | None = None
+    shift_label: StrictBool | None = None
+    is_causal: StrictBool | None = None
+    causal: StrictBool | None = None
+    sliding_window_non_causal: StrictBool = False
+    speculators_config: dict[str, Any] = Field(default_factory=dict)
+    markov_head_type: Literal["vanilla"] = "vanilla"
+    attention_mode: Literal["gqa"] = "gqa"
+    fc_norm: Literal[False] = False
 
 
 @dataclass(frozen=True)
@@ -131,149 +193,131 @@ class DrafterConfig:
     def from_dict(
         cls, raw: dict[str, Any], directory: Path, drafts: int | None = None
     ) -> "DrafterConfig":
-        fields, speculators = _Fields(raw, ""), "speculators_model_type" in raw
-        kind = _kind(fields)
-        body = Section(raw, "transformer_layer_config." if speculators else "")
-        body.require(_BODY_SWITCHES)
-        fields.require(_HEAD_SWITCHES)
-        vocab, hidden = body.count("vocab_size"), body.count("hidden_size")
-        if (reduced := fields.get("draft_vocab_size", vocab)) != vocab:
-            raise fields.error(
-                "draft_vocab_size", reduced, "a reduced vocabulary (d2t, t2d) is not implemented"
-            )
-        if (mask := fields.count("mask_token_id", least=0)) >= vocab:
-            raise fields.error("mask_token_id", mask, f"it must be below vocab_size, {vocab}")
-        heads, kv_heads = body.count("num_attention_heads"), body.count("num_key_value_heads")
-        if heads % kv_heads:
-            raise body.error("num_key_value_heads", kv_heads, f"it must divide the {heads} heads")
-        if (dim := body.count("head_dim", least=2)) % 2:
-            raise body.error("head_dim", dim, "RoPE needs an even number")
+        # Trainers differ in which keys they put inside `dflash_config`.
+        inner = raw.get("dflash_config")
+        merged = raw | (_without_nulls(inner) if isinstance(inner, dict) else {})
+        kind, speculators = _kind(merged), "speculators_model_type" in raw
+        section = "transformer_layer_config" if speculators else ""
+        head, body = _Head.parse(merged), _Body.parse(raw, section)
+        prefix, vocab, heads = section and f"{section}.", body.vocab_size, body.num_attention_heads
+        if head.draft_vocab_size not in (None, vocab):
+            rule = "a reduced vocabulary (d2t, t2d) is not implemented"
+            raise refusal("draft_vocab_size", head.draft_vocab_size, rule)
+        if (mask := head.mask_token_id) >= vocab:
+            raise refusal("mask_token_id", mask, f"it must be below vocab_size, {vocab}")
+        if heads % (kv_heads := body.num_key_value_heads):
+            rule = f"it must divide the {heads} heads"
+            raise refusal(f"{prefix}num_key_value_heads", kv_heads, rule)
 
-        first_slot, trained = int(not _anchor_drafts(fields, kind)), fields.count("block_size")
+        first_slot, trained = int(not _anchor_drafts(head, kind)), head.block_size
         most = min(trained - first_slot, MOST_DRAFTS)
         if not 1 <= (drafts := drafts or min(most, USUAL_DRAFTS)) <= most:
-            raise fields.error(
-                "block_size", trained, f"set max_draft_len ({drafts}) to at most {most}"
-            )
-        windows = _windows(body, fields)
+            raise refusal("block_size", trained, f"set max_draft_len ({drafts}) to at most {most}")
+        windows = _windows(body, head, prefix)
         # A shorter block gives the first rows of the trained one only if no row sees a later one.
-        block = (
-            drafts + first_slot
-            if all(attention_window.causal for attention_window in windows)
-            else trained
-        )
+        block = drafts + first_slot if all(window.causal for window in windows) else trained
         if block > LONGEST_BLOCK:
-            raise fields.error("block_size", trained, f"at most {LONGEST_BLOCK} is implemented")
-        rank = fields.count("markov_rank", least=0) if fields.get("markov_rank") else 0
-        confidence = hidden + rank * fields.flag("confidence_head_with_markov", False)
+            raise refusal("block_size", trained, f"at most {LONGEST_BLOCK} is implemented")
+        confidence = body.hidden_size + head.markov_rank * head.confidence_head_with_markov
         return cls(
-            directory, kind, drafts, block, first_slot, mask, _taps(fields, speculators),
-            *_stream(fields, speculators), vocab, hidden, body.count("intermediate_size"), heads,
-            kv_heads, dim, _number_or(body, "rms_norm_eps", 1e-6), windows, *_rope(body, dim), rank,
-            confidence * fields.flag("enable_confidence_head", False),
+            directory, kind, drafts, block, first_slot, mask, _taps(head, speculators),
+            *_stream(head, speculators), vocab, body.hidden_size, body.intermediate_size, heads,
+            kv_heads, body.head_dim, body.rms_norm_eps, windows, *_rope(body, prefix),
+            head.markov_rank, confidence * head.enable_confidence_head,
         )  # fmt: skip
 
 
-class _Fields(Section):
-    """Trainers differ in which keys they put inside `dflash_config`. A null counts as absent."""
-
-    def get(self, key: str, default: Any = None) -> Any:
-        values = super().get(f"dflash_config.{key}"), super().get(key), default
-        return next((value for value in values if value is not None), None)
-
-    def flag(self, key: str, default: bool) -> bool:
-        if not isinstance(value := self.get(key, default), bool):
-            raise self.error(key, value, "it must be true or false")
-        return value
+def _without_nulls(raw: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in raw.items() if value is not None}
 
 
-def _number_or(section: Section, key: str, default: float) -> float:
-    return default if section.get(key) is None else section.number(key)
+def _first(*flags: bool | None) -> bool:
+    return next(flag for flag in flags if flag is not None)
 
 
-def _kind(fields: _Fields) -> str:
-    if "speculators_model_type" in fields.raw:
-        if str(name := fields.get("speculators_model_type")) not in _SPECULATORS:
-            raise fields.error("speculators_model_type", name, "it must be dflash or dspark")
+def _kind(raw: dict[str, Any]) -> str:
+    """Comes before the other keys are read, since another kind of drafter has other keys."""
+    if "speculators_model_type" in raw:
+        if str(name := raw["speculators_model_type"]) not in _SPECULATORS:
+            raise refusal("speculators_model_type", name, "it must be dflash or dspark")
         return _SPECULATORS[name]
-    if fields.get("model_type") == "k3_dspark":
-        raise fields.error("model_type", "k3_dspark", "a drafter with MLA is not implemented")
-    names = fields.get("architectures")
+    if raw.get("model_type") == "k3_dspark":
+        raise refusal("model_type", "k3_dspark", "a drafter with MLA is not implemented")
+    names = raw.get("architectures")
     if not isinstance(names, list) or not names or str(names[0]) not in _FLAT:
-        raise fields.error("architectures", names, f"only {', '.join(_FLAT)} are implemented")
-    if (projector := fields.get("projector_type")) not in (None, "dspark"):
-        raise fields.error("projector_type", projector, 'only "dspark" is implemented')
-    return "DSpark" if projector or fields.get("markov_rank") else _FLAT[names[0]]
+        raise refusal("architectures", names, f"only {', '.join(_FLAT)} are implemented")
+    if (projector := raw.get("projector_type")) not in (None, "dspark"):
+        raise refusal("projector_type", projector, 'only "dspark" is implemented')
+    return "DSpark" if projector or raw.get("markov_rank") else _FLAT[names[0]]
 
 
-def _anchor_drafts(fields: _Fields, kind: str) -> bool:
+def _anchor_drafts(head: _Head, kind: str) -> bool:
     """Whether each slot names the token after its own, so that the anchor's gives a draft too."""
     usual = kind == "DSpark"
     # Engines disagree on the speculators format's default, but its count of drafts tells.
-    match fields.get("speculators_config.proposal_methods"):
+    match head.speculators_config.get("proposal_methods"):
         case [{"speculative_tokens": int(count)}, *_]:
-            usual = count >= fields.count("block_size")
-    return fields.flag("sample_from_anchor", fields.flag("shift_label", usual))
+            usual = count >= head.block_size
+    return _first(head.sample_from_anchor, head.shift_label, usual)
 
 
-def _taps(fields: _Fields, speculators: bool) -> tuple[int, ...]:
+def _taps(head: _Head, speculators: bool) -> tuple[int, ...]:
     """The speculators format names the layer after each tap."""
     key, first = ("aux_hidden_state_layer_ids", 1) if speculators else ("target_layer_ids", 0)
-    ids = fields.get(key)
-    listed = isinstance(ids, list) and {type(layer) for layer in ids} == {int}
-    if not listed or ids != sorted(set(ids)) or ids[0] < first:
-        raise fields.error(key, ids, f"it must be a list of increasing layers, from {first} up")
+    if not (ids := getattr(head, key)) or ids != sorted(set(ids)):
+        raise refusal(key, ids, "it must be a list of increasing layers")
     return tuple(layer - first for layer in ids)
 
 
-def _stream(fields: _Fields, speculators: bool) -> tuple[bool, str]:
+def _stream(head: _Head, speculators: bool) -> tuple[bool, str]:
     if value := os.environ.get(STREAM_VARIABLE, "").strip():
         if value not in ("0", "1"):
             raise ConfigError(f"{STREAM_VARIABLE} is {value!r}; it must be 0 or 1")
         return value == "1", f"set by {STREAM_VARIABLE}"
-    if (stream := fields.get("aux_hidden_stream")) is None:
+    if head.aux_hidden_stream is None:
         return not speculators, "the default of its format"
-    if stream not in ("prefix", "attn_res"):
-        raise fields.error("aux_hidden_stream", stream, "it must be prefix or attn_res")
-    return stream == "attn_res", "set by aux_hidden_stream"
+    return head.aux_hidden_stream == "attn_res", "set by aux_hidden_stream"
 
 
-def _windows(body: Section, fields: _Fields) -> tuple[AttentionWindow, ...]:
-    count, known = body.count("num_hidden_layers"), ("full_attention", "sliding_attention")
-    kinds = body.get("layer_types") or [known[0]] * count
-    if not isinstance(kinds, list) or len(kinds) != count or any(k not in known for k in kinds):
-        rule = f"it must give {' or '.join(known)} for each of the {count} layers"
-        raise body.error("layer_types", kinds, rule)
+def _windows(body: _Body, head: _Head, prefix: str) -> tuple[AttentionWindow, ...]:
+    count = body.num_hidden_layers
+    sliding = [kind == "sliding_attention" for kind in body.layer_types] or [False] * count
+    if len(sliding) != count:
+        rule = f"it must have an entry for each of the {count} layers"
+        raise refusal(f"{prefix}layer_types", body.layer_types, rule)
+    if any(sliding) and body.sliding_window < 1:
+        rule = "a sliding layer needs a window of at least 1"
+        raise refusal(f"{prefix}sliding_window", body.sliding_window or None, rule)
+    return tuple(
+        AttentionWindow(
+            _first(head.is_causal, head.causal, slides and not head.sliding_window_non_causal),
+            body.sliding_window if slides else None,
+        )
+        for slides in sliding
+    )
 
-    def attention_window(slides: bool) -> AttentionWindow:
-        usual = slides and not fields.flag("sliding_window_non_causal", False)
-        causal = fields.flag("is_causal", fields.flag("causal", usual))
-        return AttentionWindow(causal, body.count("sliding_window") if slides else None)
 
-    return tuple(attention_window(kind == "sliding_attention") for kind in kinds)
-
-
-def _rope(body: Section, dim: int) -> tuple[tuple[float, ...], float]:
-    """The frequencies and the amplitude. Older configs say `rope_theta` and `rope_scaling`."""
-    name = "rope_parameters" if body.get("rope_parameters") else "rope_scaling"
-    rope = Section(body.raw, f"{body.prefix}{name}.")
-    rope.require(_ROPE_SWITCHES)
-    theta = _number_or(rope, "rope_theta", _number_or(body, "rope_theta", 10_000))
+def _rope(body: _Body, prefix: str) -> tuple[tuple[float, ...], float]:
+    """The frequencies and the amplitude of plain RoPE or of YaRN."""
+    given = body.rope_parameters and body.rope_parameters.model_fields_set
+    name, dim = "rope_parameters" if given else "rope_scaling", body.head_dim
+    rope: _Rope = getattr(body, name) or _Rope()
+    theta = rope.rope_theta or body.rope_theta
     plain = tuple(theta ** (-2 * pair / dim) for pair in range(dim // 2))
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) == "default":
+    if (rope.rope_type or rope.type) == "default":
         return plain, 1.0
-    if kind != "yarn":
-        raise rope.error("rope_type", kind, "only default and yarn are implemented")
     if theta <= 1:
-        raise rope.error("rope_theta", theta, "YaRN needs a number above 1")
-    factor, length = rope.number("factor"), rope.count("original_max_position_embeddings")
+        raise refusal(f"{prefix}{name}.rope_theta", theta, "YaRN needs a number above 1")
+    factor, length = rope.factor, rope.original_max_position_embeddings
+    if factor is None or length is None:
+        key = "original_max_position_embeddings" if factor else "factor"
+        raise refusal(f"{prefix}{name}.{key}", None, "YaRN needs it")
 
-    def pair_turning(key: str, usual: int) -> float:
-        turns = _number_or(rope, key, usual)
+    def pair_turning(turns: float) -> float:
         return dim * math.log(length / (2 * math.pi * turns)) / (2 * math.log(theta))
 
-    low = max(math.floor(pair_turning("beta_fast", 32)), 0)
-    high = min(math.ceil(pair_turning("beta_slow", 1)), dim - 1)
+    low = max(math.floor(pair_turning(rope.beta_fast)), 0)
+    high = min(math.ceil(pair_turning(rope.beta_slow)), dim - 1)
     ramp = (min(max((pair - low) / (high - low or 1e-3), 0), 1) for pair in range(dim // 2))
     blended = tuple(omega * (1 - r + r / factor) for omega, r in zip(plain, ramp, strict=True))
-    return blended, _number_or(rope, "attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return blended, rope.attention_factor or 1 + 0.1 * math.log(max(factor, 1))
