@@ -1,4 +1,8 @@
+from pathlib import Path
+
 import pytest
+
+from kimi_k3_vl.tooling import former_names
 
 TESTS = """
 import pytest
@@ -63,6 +67,35 @@ def test_a_list_runs_its_entries_once_and_nothing_else(run, lines, passed):
     result = run(*lines)
     result.assert_outcomes(passed=passed)
     assert result.ret == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "waiver", "outcomes"),
+    [
+        ("tests/csrc", "", {"passed": 2}),
+        ("tests/csrc/test_cache.py::test_op[route-a]", "", {"passed": 1}),
+        ('tests -k "test_cache and route"', "", {"passed": 1}),
+        (
+            "tests/ops",
+            "tests/csrc/test_cache.py::test_op[route-a] SKIP (old)",
+            {"passed": 1, "skipped": 1},
+        ),
+    ],
+)
+def test_the_first_releases_names_still_select_tests(run, pytester, line, waiver, outcomes):
+    (moved := pytester.path / "tests/ops/core/test_build.py").parent.mkdir(parents=True)
+    moved.write_text(
+        "import pytest\n@pytest.mark.parametrize('op', ['select_experts-a', 'gemv-a'])\n"
+        "def test_op(op): assert op"
+    )
+    result = run(line, waives=waiver)
+    result.assert_outcomes(**outcomes)
+    assert result.ret == 0
+
+
+def test_each_test_file_that_has_moved_is_where_the_table_says():
+    tests = Path(__file__).parents[1]
+    assert [path for path in former_names.FILES if not (tests / path).is_file()] == []
 
 
 def test_a_yaml_list_is_selected_from_and_run(run):

@@ -8,9 +8,7 @@ from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.ops.core.launch import arch_of
 from kimi_k3_vl.ops.core.op import all_ops
 from kimi_k3_vl.ops.core.self_check import check_ops
-
-# Ops that the first release knew by another name.
-_FORMER_NAMES = {"elect": "global_argmax", "nominate": "local_argmax", "route": "select_experts"}
+from kimi_k3_vl.tooling import former_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     known = {op.name: op for op in all_ops()}
-    names = [_FORMER_NAMES.get(name, name) for name in args.ops]
+    renamed = {then: now for now, then in former_names.OPS.items()}
+    names = [renamed.get(name, name) for name in args.ops]
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"there is no op {unknown[0]!r}; the ops are {', '.join(known)}")
     if not torch.cuda.is_available():

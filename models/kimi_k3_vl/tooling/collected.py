@@ -10,6 +10,7 @@ from _pytest.mark import KeywordMatcher, MarkMatcher
 from _pytest.mark.expression import Expression
 
 from kimi_k3_vl.tooling.entries import Entry, ListError
+from kimi_k3_vl.tooling.former_names import former_id
 from kimi_k3_vl.tooling.testdb import Block
 
 _SHOWN_TESTS = 3
@@ -17,10 +18,10 @@ _SHOWN_TESTS = 3
 
 def selected_by(entry: Entry, items: Sequence[pytest.Item]) -> list[pytest.Item]:
     """What `pytest NODE -k KEYWORDS -m MARKS` would run."""
-    chosen = [item for item in items if entry.covers(item.nodeid)]
+    chosen = [i for i in items if entry.covers(i.nodeid) or entry.covers(former_id(i.nodeid))]
     if entry.keywords:
         keywords = _compile(entry, entry.keywords)
-        chosen = [item for item in chosen if keywords.evaluate(KeywordMatcher.from_item(item))]
+        chosen = [item for item in chosen if keywords.evaluate(_keywords(item))]
     if entry.marks:
         marks = _compile(entry, entry.marks)
         chosen = [
@@ -77,8 +78,15 @@ def audit(blocks: list[Block], items: Sequence[pytest.Item], root: Path) -> Iter
 
 
 def nothing_collected(entry: Entry, root: Path) -> str:
-    detail = "" if (root / entry.path).exists() else f" (there is no {entry.path})"
+    detail = "" if entry.paths(root) else f" (there is no {entry.path})"
     return f"the entry collects nothing{detail}"
+
+
+def _keywords(item: pytest.Item) -> KeywordMatcher:
+    former_path, *former_names = former_id(item.nodeid).split("::")
+    return KeywordMatcher(
+        {*KeywordMatcher.from_item(item)._names, *former_path.split("/"), *former_names}
+    )
 
 
 def _compile(entry: Entry, expression: str) -> Expression:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from kimi_k3_vl.tooling.checkout import read_text
+from kimi_k3_vl.tooling.former_names import FILES
 
 _HEAD = re.compile(r"(?:(?i:full):(?P<hardware>[^/]+)/)?(?P<node>[^\s\[]+(?:\[.*?\](?=\s|$))?)")
 _PART = re.compile(
@@ -35,6 +36,12 @@ class Entry:
     @property
     def path(self) -> str:
         return self.node.partition("::")[0]
+
+    def paths(self, root: Path) -> list[Path]:
+        """The files and folders that hold its tests, including those that have moved out."""
+        moved = [now for now, then in FILES.items() if f"tests/{then}/".startswith(f"{self.path}/")]
+        candidates = [root / self.path, *(root / "tests" / path for path in moved)]
+        return [path for path in candidates if path.exists()]
 
     def covers(self, node_id: str) -> bool:
         """Whether a test lies under this entry's node, `-k` and `-m` aside."""

@@ -68,10 +68,12 @@ class ListRun:
         self.excused: set[str] = set()  # tests that are waived, or lack outside data
         self.skipped: dict[str, str] = {}  # test to reason
         self.problems: list[str] = []
-        paths = [entry.path for entry in (*self.entries, *self.waivers)]
+        paths = [
+            path for entry in (*self.entries, *self.waivers) for path in entry.paths(self.root)
+        ]
         if self.blocks is not None:
-            paths += config.getini("testpaths") or ["."]
-        config.args[:] = _outermost([self.root / path for path in paths])
+            paths += [self.root / path for path in config.getini("testpaths") or ["."]]
+        config.args[:] = _outermost(paths)
 
     def _read(self, name: str | None) -> list[Entry]:
         if name is None:
@@ -83,7 +85,7 @@ class ListRun:
         if not listed:
             raise ValueError(f"{path} lists no tests")
         for entry in listed:
-            if not (self.root / entry.path).exists():
+            if not entry.paths(self.root):
                 raise ValueError(entry.problem(collected.nothing_collected(entry, self.root)))
         return listed
 
