@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
+from kimi_k3_vl.chat.detokenizer import Detokenizer
 from kimi_k3_vl.chat.images.inputs import MultimodalInputs
 from kimi_k3_vl.chat.tokenizer import Tokenizer
 from kimi_k3_vl.config.model import ModelConfig, read_json
@@ -13,7 +14,6 @@ from kimi_k3_vl.errors import ConfigError, RequestError
 from kimi_k3_vl.runner.images import ImageIntake
 from kimi_k3_vl.runner.request import Request, SamplingParams
 from kimi_k3_vl.runner.scheduler.output import Capacity
-from kimi_k3_vl.runner.text import TextStream
 
 
 class Intake:
@@ -65,7 +65,7 @@ class Intake:
                 params=params,
                 end_ids=end_ids,
                 seed=f"{seed}/{choice}",
-                text=TextStream(self.tokenizer, params) if self.tokenizer else None,
+                text=self._detokenizer(params),
                 images=images,
             )
             for choice in range(params.n)
@@ -73,6 +73,14 @@ class Intake:
         for request in requests if self.capacity.snapshots else ():
             request.page_keys(len(tokens))  # here, so that no step waits for the hashing
         return requests
+
+    def _detokenizer(self, params: SamplingParams) -> Detokenizer | None:
+        return self.tokenizer and Detokenizer(
+            self.tokenizer,
+            params.stop,
+            params.skip_special_tokens,
+            params.include_stop_str_in_output,
+        )
 
     def _prompt_ids(self, prompt: str | Iterable[int], growth: int, param: str) -> list[int]:
         """`growth` is how many tokens the prompt gains when its images are expanded."""

@@ -18,9 +18,9 @@ from kimi_k3_vl.runner.spec.acceptance import Acceptance
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from kimi_k3_vl.chat.detokenizer import Detokenizer
     from kimi_k3_vl.chat.images.preprocess import Picture
     from kimi_k3_vl.chat.parser import Delta, ReplyParser
-    from kimi_k3_vl.runner.text import TextStream
 
 
 _Stops = Annotated[
@@ -112,7 +112,7 @@ class Request:
     params: SamplingParams
     end_ids: frozenset[int]
     seed: str
-    text: TextStream | None = None
+    text: Detokenizer | None = None
     constraint: TokenConstraint | None = None
     reply: ReplyParser | None = None  # in chat, takes the place of `text`
     images: Sequence[PlacedImage] = ()
