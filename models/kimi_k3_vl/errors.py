@@ -6,11 +6,27 @@ class ConfigError(ValueError):
 
 
 class RequestError(ValueError):
-    """A request that cannot be served. `param` is the field at fault, as in `messages[2].role`."""
+    """A request that cannot be served. `param` is the field at fault, as in `messages[2].role`.
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    A server logs `cause`, so a message that quotes the request must come with one that does not.
+    """
+
+    def __init__(self, message: str, param: str | None = None, cause: str | None = None) -> None:
         super().__init__(message)
-        self.param = param
+        self.param, self.cause = param, cause or message
+
+
+class ContextLengthError(RequestError):
+    """A prompt that leaves no room for a reply. Unless `exact`, counting stopped at `tokens`."""
+
+    def __init__(self, tokens: int, exact: bool, limit: int, rule: str, param: str) -> None:
+        # Agents and gateways look for OpenAI's first sentence, and then compact the prompt.
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. The prompt has "
+            f"{'' if exact else 'at least '}{tokens} tokens, but {rule}",
+            param,
+        )
+        self.tokens, self.limit = tokens, limit
 
 
 class GenerationError(RuntimeError):

@@ -38,6 +38,8 @@ class Chats:
         return encode(conversation, self._tokenizer, multimodal.add, max_tokens), multimodal
 
     def prepare(self, conversation: Conversation, params: SamplingParams) -> list[Request]:
+        if params.max_tokens == 0:
+            raise RequestError("max_tokens must be at least 1 in chat", "max_tokens")
         if params.include_stop_str_in_output:
             raise RequestError(
                 "include_stop_str_in_output is not supported in chat", "include_stop_str_in_output"

@@ -2,15 +2,16 @@
 
 import operator
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sized
 from pathlib import Path
+from typing import Any
 
 from kimi_k3_vl.chat.detokenizer import Detokenizer
 from kimi_k3_vl.chat.images.inputs import MultimodalInputs
 from kimi_k3_vl.chat.tokenizer import Tokenizer
 from kimi_k3_vl.config.model import ModelConfig, read_json
 from kimi_k3_vl.config.options import Options
-from kimi_k3_vl.errors import ConfigError, RequestError
+from kimi_k3_vl.errors import ConfigError, ContextLengthError, RequestError
 from kimi_k3_vl.runner.images import ImageIntake
 from kimi_k3_vl.runner.request import Request, SamplingParams
 from kimi_k3_vl.runner.scheduler.output import Capacity
@@ -41,66 +42,76 @@ class Intake:
 
         The prompt has one placeholder for each image of `multimodal`. Errors call it `param`.
         """
-        tokens = self._prompt_ids(
-            prompt, multimodal.num_tokens - len(multimodal) if multimodal else 0, param
-        )
+        return self.preparer(params)(prompt, multimodal, param)
+
+    def preparer(self, params: SamplingParams) -> Callable[..., list[Request]]:
+        """`prepare` for many prompts, whose requests share all that follows from `params`."""
         self._check_ids(params.stop_token_ids, "stop_token_ids")
         self._check_ids(params.logit_bias, "logit_bias")
         if params.stop and not self.tokenizer:
             raise RequestError("the checkpoint has no tokenizer: use stop_token_ids", "stop")
         longest = self.capacity.max_seq_len
-        max_tokens = params.max_tokens or longest
+        max_tokens = longest if params.max_tokens is None else params.max_tokens
         if params.min_tokens > max_tokens:
             raise RequestError(f"min_tokens must be at most {max_tokens}", "min_tokens")
         end_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.eos_ids)
-        tokens, images = (
-            self.images.place(tokens, multimodal, param) if multimodal else (tokens, [])
-        )
-        seed = secrets.token_hex() if params.seed is None else params.seed
-        requests = [
-            Request(
-                tokens=list(tokens),
-                prompt_len=len(tokens),
-                max_len=min(len(tokens) + max_tokens, longest),
-                params=params,
-                end_ids=end_ids,
-                seed=f"{seed}/{choice}",
-                text=self._detokenizer(params),
-                images=images,
+        derived: dict[str, Any] = {}
+
+        def prepare(
+            prompt: str | Iterable[int],
+            multimodal: MultimodalInputs | None = None,
+            param: str = "prompt",
+        ) -> list[Request]:
+            tokens = self._prompt_ids(prompt, param)
+            self.check_length(len(tokens) + (multimodal.extra_tokens if multimodal else 0), param)
+            tokens, images = (
+                self.images.place(tokens, multimodal, param) if multimodal else (tokens, [])
             )
-            for choice in range(params.n)
-        ]
-        for request in requests if self.capacity.snapshots else ():
-            request.page_keys(len(tokens))  # here, so that no step waits for the hashing
-        return requests
+            # The engine samples one token even if `max_tokens` is 0, and `append_token` hides it.
+            max_len = min(len(tokens) + max(max_tokens, 1), longest)
+            first = Request(
+                tokens, len(tokens), max_len, params, end_ids, "", images=images, derived=derived
+            )
+            if self.capacity.snapshots:
+                first.page_keys(len(tokens))  # No step should have to wait for the hashing.
+            seed = secrets.token_hex() if params.seed is None else params.seed
+            return [first.choice(f"{seed}/{n}", self._detokenizer(params)) for n in range(params.n)]
+
+        return prepare
+
+    def check_length(self, length: int, param: str, exact: bool = True) -> None:
+        """Refuses a prompt that is too long. Unless `exact`, it may be longer still."""
+        limit = self.capacity.max_seq_len
+        if length >= limit:
+            rule = f"max_seq_len is {limit}, and the reply needs at least one"
+            raise ContextLengthError(length, exact, limit, rule, param)
+        if not self.options.enable_chunked_prefill and length > self.capacity.max_num_tokens:
+            limit = self.capacity.max_num_tokens
+            rule = f"max_num_tokens is {limit}, and enable_chunked_prefill is off"
+            raise ContextLengthError(length, exact, limit, rule, param)
 
     def _detokenizer(self, params: SamplingParams) -> Detokenizer | None:
-        return self.tokenizer and Detokenizer(
+        if self.tokenizer is None:
+            return None
+        return Detokenizer(
             self.tokenizer,
             params.stop,
             params.skip_special_tokens,
             params.include_stop_str_in_output,
         )
 
-    def _prompt_ids(self, prompt: str | Iterable[int], growth: int, param: str) -> list[int]:
-        """`growth` is how many tokens the prompt gains when its images are expanded."""
-        most = self.capacity.max_seq_len - 1
-        rule = f"max_seq_len is {most + 1}, and the reply needs at least one"
-        if not self.options.enable_chunked_prefill and self.capacity.max_num_tokens < most:
-            most = self.capacity.max_num_tokens
-            rule = f"max_num_tokens is {most}, and enable_chunked_prefill is off"
-        if not isinstance(prompt, str):
-            tokens = self._check_ids(prompt, param)
-        elif not self.tokenizer:
-            raise RequestError("the checkpoint has no tokenizer: send token ids", "prompt")
-        elif len(prompt) > most * self.tokenizer.longest_token:
-            raise RequestError(f"the prompt has more than {most} tokens, but {rule}", "prompt")
-        else:
-            tokens = self._check_ids(self.tokenizer.encode(prompt), "prompt")
-        if not tokens:
-            raise RequestError("the prompt is empty", "prompt")
-        if (length := len(tokens) + growth) > most:
-            raise RequestError(f"the prompt has {length} tokens, but {rule}", param)
+    def _prompt_ids(self, prompt: str | Iterable[int], param: str) -> list[int]:
+        if isinstance(prompt, str):
+            if not self.tokenizer:
+                raise RequestError("the checkpoint has no tokenizer: send token ids", param)
+            blocks, prompt = self.tokenizer.encode_blocks(prompt, allow_control=True), []
+            for block in blocks:
+                prompt += block
+                self.check_length(len(prompt), param, exact=False)
+        elif isinstance(prompt, Sized):
+            self.check_length(len(prompt), param)
+        if not (tokens := self._check_ids(prompt, param)):
+            raise RequestError("the prompt is empty", param)
         return tokens
 
     def _check_ids(self, values: Iterable[int], param: str) -> list[int]:
@@ -111,7 +122,10 @@ class Intake:
         size = self.config.vocab_size
         for token in ids:
             if not 0 <= token < size:
-                raise RequestError(f"{param} has token id {token}, outside 0 to {size - 1}", param)
+                cause = f"{param} has a token id outside 0 to {size - 1}"
+                raise RequestError(
+                    f"{param} has token id {token}, outside 0 to {size - 1}", param, cause
+                )
         return ids
 
     def _read_eos_ids(self) -> frozenset[int]:

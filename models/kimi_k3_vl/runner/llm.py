@@ -17,7 +17,7 @@ from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.runner.chat import DEFAULT_SAMPLING, Chats
 from kimi_k3_vl.runner.engine import Engine
-from kimi_k3_vl.runner.request import Logprobs, Request, SamplingParams, Token
+from kimi_k3_vl.runner.request import Logprobs, Request, SamplingParams, Token, generated
 from kimi_k3_vl.runner.spec.acceptance import Acceptance
 
 
@@ -32,21 +32,25 @@ class CompletionOutput:
     generation_logits: Tensor | None  # fp32 [tokens, vocab] on the CPU, as the model gave them
     message: dict[str, Any] | None  # in chat, the assistant's message; `text` is its content
     acceptance: Acceptance  # of its drafts
+    # There is an entry for each prompt token after the first, if they were asked for.
+    prompt_logprobs: list[Logprobs] | None = None
 
     @classmethod
-    def collect(cls, index: int, request: Request, tokens: Sequence[Token]) -> Self:
-        chat = bool(request.reply)
+    def collect(cls, index: int, request: Request, results: Sequence[Token]) -> Self:
+        chat, tokens = bool(request.reply), generated(results)
+        scored = request.params.prompt_logprobs is not None
         logits = [token.logits for token in tokens if token.logits is not None]
         return cls(
             index=index,
             text="".join(token.text for token in tokens),
             token_ids=[token.id for token in tokens],
-            finish_reason=tokens[-1].finish_reason,
-            stop_reason=tokens[-1].stop_reason,
+            finish_reason=results[-1].finish_reason,
+            stop_reason=results[-1].stop_reason,
             logprobs=[token.logprobs for token in tokens if token.logprobs] or None,
             generation_logits=torch.stack(logits) if logits else None,
             message=assemble(d for token in tokens for d in token.deltas) if chat else None,
             acceptance=request.acceptance,
+            prompt_logprobs=request.prompt_logprobs if scored else None,
         )
 
 
@@ -56,6 +60,10 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     cached_tokens: int  # of the prompt, which were reused and not prefilled
+
+    @property
+    def prompt_logprobs(self) -> list[Logprobs] | None:
+        return self.outputs[0].prompt_logprobs
 
 
 class LLM:

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from kimi_k3_vl.chat.parser import ReplyParser
-from kimi_k3_vl.runner.request import Request, Token
+from kimi_k3_vl.runner.request import NO_TOKEN, Request, Token
 
 
 def append_token(request: Request, token: Token) -> Token:
     """Adds a token to its request, and returns it with its text and its finish reason."""
-    request.tokens.append(token.id)
+    request.append(token.id)
     params, stream = request.params, request.text
+    if params.max_tokens == 0:
+        return Token(NO_TOKEN, finish_reason="length")
     if token.id in request.end_ids:
         named = token.id in params.stop_token_ids
         token = replace(token, finish_reason="stop", stop_reason=token.id if named else None)

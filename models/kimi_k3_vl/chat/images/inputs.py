@@ -27,6 +27,11 @@ class MultimodalInputs:
     def __len__(self) -> int:
         return len(self._images)
 
+    @property
+    def extra_tokens(self) -> int:
+        """How many tokens the prompt gains when each image's one placeholder is expanded."""
+        return self.num_tokens - len(self)
+
     def add(self, source: Field) -> tuple[int, int]:
         """Takes a URL, a path, bytes or a Pillow image. Returns its width and height."""
         if self._preprocessor is None:

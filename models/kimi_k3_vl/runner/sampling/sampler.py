@@ -24,8 +24,9 @@ from kimi_k3_vl.runner.transfer import Download, upload
 
 _GREEDY_BELOW = 1e-5
 _SCAN_BLOCK = 256
-_SETTINGS = 4  # of a draw, before its uniform
-_RING = 2 * MOST_DRAFTS + 1  # the positions at which a cycle may draw, after another cycle
+_SETTINGS = 5  # `_settings` returns this many numbers.
+# A speculative step that is scheduled behind another may draw at any of this many positions.
+_RING = 2 * MOST_DRAFTS + 1
 DRAWS_WIDTH = _SETTINGS + _RING
 
 
@@ -176,7 +177,7 @@ def _constraining() -> Iterator[None]:
 def _temperature(params: SamplingParams) -> float:
     if params.temperature is not None:
         return params.temperature
-    return 0.0 if params.top_p is None and params.top_k is None else 1.0
+    return 0.0 if (params.top_p, params.top_k, params.min_p) == (None, None, None) else 1.0
 
 
 def _is_greedy(params: SamplingParams) -> bool:
@@ -197,26 +198,32 @@ def _is_adjusted(request: Request) -> bool:
 def _adjust(scores: Tensor, turn: SamplingRow) -> None:
     """Applies penalties, bias and `min_tokens` to one row, in place."""
     request, params = turn.request, turn.request.params
-    generated = request.num_generated + len(turn.drafts)
 
     def ids(values: Iterable[int]) -> Tensor:
         return upload(list(values), torch.int64, scores.device)
 
-    def add(amounts: dict[int, float]) -> None:
-        values = upload(list(amounts.values()), scores.dtype, scores.device)
-        scores.index_add_(0, ids(amounts), values)
+    def values(amounts: Iterable[float]) -> Tensor:
+        return upload(list(amounts), scores.dtype, scores.device)
 
+    # The lists in `params` can be as long as the vocabulary, so each is uploaded once.
+    derived, reply = request.derived, [*request.tokens[request.prompt_len :], *turn.drafts]
     if (penalty := params.repetition_penalty) != 1:
-        seen = ids({*request.tokens, *turn.drafts})
+        in_prompt = upload(request.distinct_prompt_ids, torch.int64, scores.device)
+        seen = torch.cat([in_prompt, ids(set(reply))])  # A repeated id gets the same value twice.
         old = scores.index_select(0, seen)
         scores.index_copy_(0, seen, torch.where(old > 0, old / penalty, old * penalty))
-    if generated and (params.presence_penalty or params.frequency_penalty):
-        counts = Counter([*request.tokens[request.prompt_len :], *turn.drafts]).items()
-        add({t: -params.presence_penalty - params.frequency_penalty * n for t, n in counts})
+    if reply and (params.presence_penalty or params.frequency_penalty):
+        counts = Counter(reply)
+        amounts = (params.presence_penalty + params.frequency_penalty * n for n in counts.values())
+        scores.index_add_(0, ids(counts), values(amounts), alpha=-1)
     if params.logit_bias:
-        add(params.logit_bias)
-    if request.end_ids and generated < params.min_tokens:
-        scores.index_fill_(0, ids(request.end_ids), -math.inf)
+        if "bias" not in derived:
+            derived["bias"] = ids(params.logit_bias), values(params.logit_bias.values())
+        scores.index_add_(0, *derived["bias"])
+    if request.end_ids and len(reply) < params.min_tokens:
+        if "ends" not in derived:
+            derived["ends"] = ids(request.end_ids)
+        scores.index_fill_(0, derived["ends"], -math.inf)
 
 
 def _mask(scores: Tensor, turn: SamplingRow, forks: dict[Request, TokenConstraint]) -> None:
@@ -233,26 +240,27 @@ def _uniform(request: Request, position: int) -> float:
     return random.Random(f"{request.seed}/{position}").random()
 
 
-def _settings(params: SamplingParams) -> tuple[float, float, float, float]:
-    """The temperature, top-k, top-p, and whether to draw from the sorted logits."""
+def _settings(params: SamplingParams) -> tuple[float, ...]:
+    """The temperature, top-k, top-p, min-p, and whether to draw from the sorted logits."""
     if _is_greedy(params):
-        return 1, 1, 1, True
+        return 1, 1, 1, 0, True
     top_k = min(params.top_k, 2**31) if params.top_k and params.top_k > 0 else 2**31
     top_p = 1 if params.top_p is None else params.top_p
-    return _temperature(params), top_k, top_p, _is_truncated(params)
+    return _temperature(params), top_k, top_p, params.min_p or 0, _is_truncated(params)
 
 
 def _draw(scores: Tensor, settings: Tensor, sorts: bool) -> Tensor:
-    """Inverts the cumulative distribution that is left after top-k and then top-p.
+    """Inverts the cumulative distribution that is left after min-p, top-k and then top-p.
 
     Each row of `scores` has a maximum of zero. Without `sorts`, no row may be truncated.
     """
     size = scores.shape[1]
-    temperature, top_k, top_p, truncated, uniform = settings.T[..., None]
+    temperature, top_k, top_p, min_p, truncated, uniform = settings.T[..., None]
     if sorts:
         ordered, order = scores.sort(descending=True, stable=True)
         scores = ordered.where(truncated > 0, scores)
-    cumulative = _cumulative((scores / temperature).exp())
+    weights = (scores / temperature).exp()
+    cumulative = _cumulative(weights.masked_fill_(weights < min_p, 0))
     total = cumulative.gather(1, top_k.clamp(max=size).long() - 1)
     if sorts:
         last = torch.searchsorted(cumulative, total * top_p).clamp(max=size - 1)
