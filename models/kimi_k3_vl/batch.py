@@ -30,6 +30,9 @@ class Batch:
     page_table: Tensor  # int32 [requests, max pages], with any row stride
     state_slots: Tensor  # int32 [requests]
     images: ImageRows | None = None
+    # KDA states to keep from inside this step, as (context request, its new tokens before the
+    # snapshot, slot). A request takes at most two, and no other request of the step has the slot.
+    snapshots: tuple[tuple[int, int, int], ...] = ()
 
     @property
     def num_tokens(self) -> int:

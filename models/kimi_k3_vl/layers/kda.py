@@ -1,5 +1,7 @@
 """Kimi Delta Attention over pooled state."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -48,20 +50,31 @@ class Kda:
         heads = self.attend(F.linear(x, self.in_proj), batch, cache)
         return torch.mm(heads, self.out_proj.T, out=out)
 
-    def attend(self, projected: Tensor, batch: Batch, cache: KdaCache) -> Tensor:
-        slots, outputs = batch.state_slots, []
-        spans = [Span(batch.seq_lens[i], not cached) for i, cached in enumerate(batch.cached_lens)]
-        if spans:
-            contexts = projected[: batch.num_ctx_tokens]
-            outputs.append(kda_prefill(contexts, self.core, cache, slots[: len(spans)], spans))
-        if batch.num_contexts < len(slots):
-            rows = slice(batch.num_ctx_tokens, None)
-            path = self.verify if batch.verifies else self.decode
-            outputs.append(path(projected[rows], cache, slots[batch.num_contexts :]))
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    def attend(
+        self, projected: Tensor, batch: Batch, cache: KdaCache, out: Tensor | None = None
+    ) -> Tensor:
+        """The heads' gated outputs, [tokens, heads * dim], in `out` if it is given."""
+        slots, contexts = batch.state_slots, batch.num_contexts
+        generate = kda_verify if batch.verifies else kda_decode
+        if not contexts:
+            return generate(projected, self.core, cache, slots, out)
+        spans = _spans(batch.seq_lens, batch.cached_lens, batch.snapshots)
+        if contexts == len(batch.seq_lens):
+            return kda_prefill(projected, self.core, cache, slots, spans, out)
+        out, rows = self.core.output_for(projected, out), batch.num_ctx_tokens
+        kda_prefill(projected[:rows], self.core, cache, slots[:contexts], spans, out[:rows])
+        generate(projected[rows:], self.core, cache, slots[contexts:], out[rows:])
+        return out
 
-    def decode(self, projected: Tensor, cache: KdaCache, slots: Tensor) -> Tensor:
-        return kda_decode(projected, self.core, cache, slots)
 
-    def verify(self, projected: Tensor, cache: KdaCache, slots: Tensor) -> Tensor:
-        return kda_verify(projected, self.core, cache, slots)
+@functools.lru_cache(maxsize=4)  # Every layer of a step asks for the same spans.
+def _spans(
+    seq_lens: tuple[int, ...], cached_lens: tuple[int, ...],
+    snapshots: tuple[tuple[int, int, int], ...],
+) -> tuple[Span, ...]:  # fmt: skip
+    wanted: list[list[tuple[int, int]]] = [[] for _ in cached_lens]
+    for request, offset, slot in sorted(snapshots):
+        wanted[request].append((offset, slot))
+    return tuple(
+        Span(seq_lens[i], not cached, tuple(wanted[i])) for i, cached in enumerate(cached_lens)
+    )

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.config.deployment import TOKENS_AT_ONCE
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.layers.mlp import DenseMlp
 from kimi_k3_vl.ops.comm.lamport import Inbox, Outbox
@@ -11,7 +12,7 @@ from kimi_k3_vl.ops.core.maths import linear_fp32
 from kimi_k3_vl.ops.moe.experts import experts
 from kimi_k3_vl.ops.moe.grouped_experts import grouped_experts
 from kimi_k3_vl.ops.moe.latent_norm import latent_norm
-from kimi_k3_vl.ops.moe.select_experts import MAX_PLANNED_TOKENS, Router, select_experts
+from kimi_k3_vl.ops.moe.select_experts import Router, select_experts
 from kimi_k3_vl.weights.shard import Shard
 
 
@@ -45,16 +46,21 @@ class LatentMoe:
         self.norm_start = shard.rank * len(self.norm)
         self.clamps, self.eps = config.situ_clamps, config.eps
 
-    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        """This rank's partial output. `out` may be `x`."""
+    def __call__(
+        self, x: Tensor, out: Tensor | None = None, real_rows: Tensor | None = None
+    ) -> Tensor:
+        """This rank's partial output. `out` may be `x`. Rows from `real_rows` on, an int32 [1] on
+        the device, are padding, which goes to no expert."""
         front = linear_fp32(x, self.in_proj)
         gathered = front.new_empty(self._comm.size, len(x), self.share)
         self._comm.all_gather(front[:, : self.share].contiguous(), gathered)
         gathered = gathered.transpose(0, 1)
         routed = x.new_empty(len(x), self.router.latent_size)
-        for parts, rows in zip(*(t.split(TOKENS_AT_ONCE) for t in (gathered, routed)), strict=True):
-            routing = select_experts(Inbox(parts), self.router)
-            if len(rows) > MAX_PLANNED_TOKENS:
+        for start in range(0, len(x), TOKENS_AT_ONCE):
+            parts, rows = (t[start : start + TOKENS_AT_ONCE] for t in (gathered, routed))
+            real = real_rows - start if start and real_rows is not None else real_rows
+            routing = select_experts(Inbox(parts), self.router, real)
+            if len(rows) > MAX_WIDE_TOKENS:
                 grouped_experts(routing, self.experts, self.clamps, rows)
             else:
                 experts(routing, self.experts, self.clamps, Outbox.to(rows))

@@ -50,32 +50,42 @@ class KdaCore:
         normed = unit(o.to(gate.dtype), self.eps) * self.norm
         return (normed.flatten(1) * gate.float().sigmoid()).to(gate.dtype)
 
+    def output_for(self, projected: Tensor, out: Tensor | None) -> Tensor:
+        """The caller's buffer for the heads' outputs, or else a new one."""
+        return projected.new_empty(projected.shape[0], self.f_b.shape[0]) if out is None else out
+
 
 def require_slots(cache: KdaCache, slots: Tensor) -> None:
     require(((slots >= 0) & (slots < len(cache.state))).all(), "a slot is outside the pool")
 
 
 class KdaDecode(Op):
-    """Advances each request's slot by its row of `projected`. Returns [requests, heads * dim]."""
+    """Advances each request's slot by its row of `projected`. Returns [requests, heads * dim].
 
-    MUTATES = ("cache",)
-    note = (
-        "Reads its slots before its predecessor ends, so two launches on one pool must not be "
-        "adjacent. Rows that share a slot, as padding does, leave garbage in that slot alone."
-    )
+    The kernel reads the pools before `pdl_wait`, so two launches on one pool must not be adjacent.
+    Rows that share a slot, as padding does, leave garbage in that slot and in no other.
+    """
+
+    MUTATES = ("cache", "out")
     CELLS = (
         Cell("the real step", requests=1, heads=6),
         Cell("the widest step", requests=64, heads=6),
         Cell("one head a rank", requests=3, heads=1),
     )
 
-    def launch(self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor) -> Tensor:
-        out = projected.new_empty(len(projected), len(core.f_b))
+    def launch(
+        self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
+        out: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        out = core.output_for(projected, out)
         weights = vars(core).values()
         run_cuda("kda_decode", out.device, projected, *weights, cache.conv, cache.state, slots, out)
         return out
 
-    def reference(self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor) -> Tensor:
+    def reference(
+        self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
+        out: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         raw, gate, f_a, b = core.split(projected)
         windows = torch.cat([cache.conv[slots], raw[..., None]], -1)
         cache.conv[slots] = windows[..., 1:]
@@ -84,9 +94,13 @@ class KdaDecode(Op):
         innovation = b.float().sigmoid()[..., None] * (v - (state * k[:, :, None]).sum(-1))
         state += innovation[..., None] * k[:, :, None]
         cache.state[slots] = state
-        return core.output((state * q[:, :, None]).sum(-1), gate)
+        o = (state * q[:, :, None]).sum(-1)
+        return core.output_for(projected, out).copy_(core.output(o, gate))
 
-    def is_valid(self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor) -> None:
+    def is_valid(
+        self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
+        out: Tensor | None = None,
+    ) -> None:  # fmt: skip
         require_slots(cache, slots)
 
     def example(self, draw: RandomInputs, requests: int, heads: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """KDA over the new tokens of several requests, in chunks, in place on the pools."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,20 +13,36 @@ from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.kda.kda_decode import KdaCore, kda_decode, require_slots
 
-_CHUNK, _CHUNK_BYTES, _REQUESTS_AT_ONCE = 16, 20224, 256  # as in `csrc/kda_chunk.cuh`
+_CHUNK, _CHUNK_BYTES, _REQUESTS_AT_ONCE = 16, 20224, 256  # as in `csrc/kda/kda_chunk.cuh`
+MAX_SNAPSHOTS = 2  # of one request in one call
 
 
 class Span(NamedTuple):
-    """A request's rows. A fresh request ignores whatever its slot holds."""
+    """A request's rows. A fresh request ignores whatever its slot holds.
+
+    A snapshot (offset, slot) copies the state and the convolution's window, as they are after
+    `offset` of the rows, into another slot. Offsets ascend.
+    """
 
     length: int
     fresh: bool
+    snapshots: tuple[tuple[int, int], ...] = ()
+
+    def segments(self) -> list[int]:
+        """The number of rows before the first snapshot, between the others, and after the last."""
+        bounds = [0, *(offset for offset, _ in self.snapshots), self.length]
+        lengths = [stop - start for start, stop in itertools.pairwise(bounds)]
+        require(
+            len(self.snapshots) <= MAX_SNAPSHOTS and min(lengths) >= 0,
+            f"{self} must have at most {MAX_SNAPSHOTS} snapshots, in order and within its rows",
+        )
+        return lengths
 
 
 class KdaPrefill(Op):
     """Advances each request's slot by its rows of `projected`. Returns [tokens, heads * dim]."""
 
-    MUTATES = ("cache",)
+    MUTATES = ("cache", "out")
     # The kernels round the operands of five products in a row. The state stays in fp32.
     ULPS, RMS_ULPS = 12, 2
     CELLS = (
@@ -38,10 +55,12 @@ class KdaPrefill(Op):
 
     def launch(
         self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
-        spans: Sequence[Span],
+        spans: Sequence[Span], out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         _, gate, f_a, _ = core.split(projected)
-        out, device, start = F.linear(f_a, core.f_b), projected.device, 0  # the scan overwrites it
+        require(not any(span.snapshots for span in spans), "the kernel takes no snapshots")
+        device, start = projected.device, 0
+        out = torch.mm(f_a, core.f_b.T, out=out)  # The scan overwrites this product.
         for first in range(0, len(spans), _REQUESTS_AT_ONCE):
             requests = slice(first, first + _REQUESTS_AT_ONCE)
             lengths = [span.length for span in spans[requests]]
@@ -49,7 +68,8 @@ class KdaPrefill(Op):
             chunks = sum(-(-length // _CHUNK) for length in lengths)
             arguments = (
                 projected[rows], *vars(core).values(), cache.conv, cache.state, slots[requests],
-                out[rows], torch.tensor(spans[requests], dtype=torch.int32, device="cpu"),
+                out[rows],
+                torch.tensor([s[:2] for s in spans[requests]], dtype=torch.int32, device="cpu"),
                 out.new_empty(chunks, len(core.decay_rate), _CHUNK_BYTES, dtype=torch.uint8),
             )  # fmt: skip
             if chunks:
@@ -61,23 +81,34 @@ class KdaPrefill(Op):
 
     def reference(
         self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
-        spans: Sequence[Span],
+        spans: Sequence[Span], out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         outputs = []
         parts = projected.split([span.length for span in spans])
         for rows, slot, span in zip(parts, slots[:, None], spans, strict=True):
             if span.fresh:
                 cache.conv[slot], cache.state[slot] = 0, 0
-            if span.length:
-                outputs.append(_advance(rows, core, cache, slot))
-        return torch.cat([projected[:0, : len(core.f_b)], *outputs])
+            for segment, snapshot in itertools.zip_longest(
+                rows.split(span.segments()), span.snapshots
+            ):
+                if len(segment):
+                    outputs.append(_advance(segment, core, cache, slot))
+                if snapshot:
+                    for pool in cache.conv, cache.state:
+                        pool[snapshot[1]] = pool[slot][0]
+        heads = torch.cat([projected[:0, : len(core.f_b)], *outputs])
+        return core.output_for(projected, out).copy_(heads)
 
     def is_valid(
         self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
-        spans: Sequence[Span],
+        spans: Sequence[Span], out: Tensor | None = None,
     ) -> None:  # fmt: skip
-        require_slots(cache, slots)
-        require(len(slots.unique()) == len(spans), "every request needs a slot of its own")
+        kept = slots.new_tensor([slot for span in spans for _, slot in span.snapshots])
+        require_slots(cache, written := torch.cat([slots, kept]))
+        require(
+            len(written.unique()) == len(spans) + len(kept),
+            "every request and every snapshot needs a slot of its own",
+        )
 
     def compare(self, got: Tensor, want: Tensor) -> None:
         """As one row. Where q·k cancels, a token's output is small, but its error is not."""

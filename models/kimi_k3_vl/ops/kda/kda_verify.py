@@ -17,11 +17,11 @@ PLANES = 6  # of a token's record: raw q, k and v; the unit key; the decay; the 
 
 class KdaVerify(Op):
     """`projected` holds as many rows for each slot. Returns what as many decode steps would, and
-    writes `cache.record`, from which `kda_commit` replays the rows that are kept.
+    writes `cache.record`, from which `kda_commit` replays the rows that are kept. Like
+    `kda_decode`, the kernel reads the pools before `pdl_wait`.
     """
 
-    MUTATES = ("cache",)
-    note = "Reads its slots before its predecessor ends."
+    MUTATES = ("cache", "out")
     CELLS = (
         Cell("the real step", requests=1, rows=8, heads=6),
         Cell("the widest step", requests=8, rows=8, heads=6),
@@ -30,15 +30,21 @@ class KdaVerify(Op):
         Cell("fewer rows than the convolution's window", requests=4, rows=2, heads=6),
     )
 
-    def launch(self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor) -> Tensor:
-        out = projected.new_empty(len(projected), len(core.f_b))
+    def launch(
+        self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
+        out: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        out = core.output_for(projected, out)
         run_cuda(
             "kda_verify", out.device, projected, *vars(core).values(), cache.conv, cache.state,
             slots, out, cache.record,
         )  # fmt: skip
         return out
 
-    def reference(self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor) -> Tensor:
+    def reference(
+        self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
+        out: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         assert cache.record is not None
         raw, gate, f_a, b = core.split(projected)
         inputs = torch.cat([cache.conv[slots], raw.unflatten(0, (len(slots), -1)).mT], -1)
@@ -53,9 +59,12 @@ class KdaVerify(Op):
             o[rows] = (state * q[rows, :, None]).sum(-1)
         planes = [x.flatten(1) for x in (raw.float(), k, decay, innovation)]
         cache.record.copy_(torch.cat(planes, 1).view(cache.record.shape))
-        return core.output(o, gate)
+        return core.output_for(projected, out).copy_(core.output(o, gate))
 
-    def is_valid(self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor) -> None:
+    def is_valid(
+        self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
+        out: Tensor | None = None,
+    ) -> None:  # fmt: skip
         require_slots(cache, slots)
         require(cache.record is not None, "the cache has no room for a record")
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS
 from kimi_k3_vl.ops.comm.lamport import Inbox, example_inbox, share_of
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 GROUP = 8  # tokens that share one pass over an expert's weights: the columns of one mma
-MAX_PLANNED_TOKENS = 64  # Longer steps get no groups: `grouped_experts` sorts their pairs itself.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Routing:
     def empty(cls, tokens: int, router: Router) -> "Routing":
         pairs, experts = tokens * router.top_k, len(router.local)
         groups = min(pairs, experts + (pairs // GROUP if tokens > GROUP else 0))
-        groups = groups if tokens <= MAX_PLANNED_TOKENS else 0
+        groups = groups if tokens <= MAX_WIDE_TOKENS else 0
         integers = router.arrivals.new_empty
         return cls(
             latent=router.bias.new_empty(tokens, router.latent_size, dtype=router.dtype),
@@ -59,7 +59,11 @@ class Routing:
 
 
 class SelectExperts(Op):
-    """Each part of `inbox` is a rank's fp32 [share of the latent | share of the logits]."""
+    """Each part of `inbox` is a rank's fp32 [share of the latent | share of the logits].
+
+    `real_rows`, an int32 [1], counts the rows that are not padding. The later ones get the id -1
+    and the weight 0, so they read no expert.
+    """
 
     CELLS = (
         Cell("one token over all experts", tokens=1),
@@ -72,7 +76,7 @@ class SelectExperts(Op):
         Cell("all scores tied", tokens=2, spread=0),
     )
 
-    def launch(self, inbox: Inbox, router: Router) -> Routing:
+    def launch(self, inbox: Inbox, router: Router, real_rows: Tensor | None = None) -> Routing:
         out = Routing.empty(len(inbox.parts), router)
         run_cuda(
             "select_experts", inbox.device, inbox.parts, inbox.timeout_ms, router.bias,
@@ -81,7 +85,7 @@ class SelectExperts(Op):
         )  # fmt: skip
         return out
 
-    def reference(self, inbox: Inbox, router: Router) -> Routing:
+    def reference(self, inbox: Inbox, router: Router, real_rows: Tensor | None = None) -> Routing:
         parts = inbox.take()
         out, share = Routing.empty(len(parts), router), share_of(router.latent_size, parts.shape[1])
         out.latent.copy_(parts[..., :share].flatten(1)[:, : router.latent_size])
@@ -90,6 +94,10 @@ class SelectExperts(Op):
         chosen = scores.gather(1, ids)
         out.ids.copy_(ids)
         out.weights.copy_(chosen / (chosen.sum(1, keepdim=True) + 1e-20) * router.scale)
+        if real_rows is not None:
+            padding = torch.arange(len(ids), device=ids.device)[:, None] >= real_rows
+            out.ids.masked_fill_(padding, -1)
+            out.weights.masked_fill_(padding, 0)
         if len(out.group_pairs):
             _group(out)
         return out
@@ -98,7 +106,7 @@ class SelectExperts(Op):
         """Ties go to the lower id, so that all ranks agree."""
         return scores.sort(dim=1, descending=True, stable=True).indices[:, :top_k]
 
-    def is_valid(self, inbox: Inbox, router: Router) -> None:
+    def is_valid(self, inbox: Inbox, router: Router, real_rows: Tensor | None = None) -> None:
         require(router.arrivals.item() == 0, "another launch is using the arrival counter")
 
     def compare(self, got: Routing, want: Routing) -> None:
@@ -123,7 +131,7 @@ class SelectExperts(Op):
             arrivals=torch.zeros(1, dtype=torch.int32, device=draw.device),
         )
         return {
-            "inbox": example_inbox(parts, polled=ranks > 1 and tokens <= MAX_PLANNED_TOKENS),
+            "inbox": example_inbox(parts, polled=ranks > 1 and tokens <= MAX_WIDE_TOKENS),
             "router": router,
         }
 
