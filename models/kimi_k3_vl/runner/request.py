@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 import numpy as np
 import pydantic
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+)
 
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE
 from kimi_k3_vl.errors import GenerationError as GenerationError
@@ -28,13 +36,27 @@ MAX_LISTED_IDS = 1 << 18  # `stop_token_ids` and `logit_bias` can each list K3's
 NO_TOKEN = -1  # This is the id of the one result of a request whose `max_tokens` is 0.
 
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
-_ListedIds = Field(max_length=MAX_LISTED_IDS, fail_fast=True)
 _Bias = dict[int, Annotated[float, Field(ge=-100, le=100)]]
+_StopIds = Annotated[list[int], Field(max_length=MAX_LISTED_IDS, fail_fast=True)]
 _Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],
     Field(max_length=64, fail_fast=True),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else [] if stop is None else stop),
 ]
+
+
+def _check_bias(bias: Any, validate: Callable[[Any], dict[int, float]]) -> dict[int, float]:
+    """Validates in batches, because pydantic would build an error for every bad entry of a dict."""
+    rule = f"it must map at most {MAX_LISTED_IDS} token ids to numbers from -100 to 100"
+    if not isinstance(bias, Mapping) or len(bias) > MAX_LISTED_IDS:
+        raise ValueError(rule)
+    entries, checked = iter(bias.items()), dict[int, float]()
+    try:
+        while batch := dict(islice(entries, 256)):
+            checked |= validate(batch)
+    except pydantic.ValidationError:
+        raise ValueError(rule) from None
+    return checked
 
 
 @pydantic.dataclasses.dataclass(
@@ -55,9 +77,9 @@ class SamplingParams:
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    logit_bias: Annotated[_Bias, _ListedIds] = field(default_factory=dict)
+    logit_bias: Annotated[_Bias, WrapValidator(_check_bias)] = field(default_factory=dict)
     stop: _Stops = field(default_factory=list)
-    stop_token_ids: Annotated[list[int], _ListedIds] = field(default_factory=list)
+    stop_token_ids: _StopIds = field(default_factory=list)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
