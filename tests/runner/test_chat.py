@@ -40,6 +40,12 @@ def test_chat_takes_the_fields_of_a_request_and_runs_to_the_end_by_default(llm):
     assert output.message == {"role": "assistant", "content": output.text}
 
 
+def test_the_llguidance_that_tensorrt_llm_pins_is_named_as_too_old(llm, monkeypatch):
+    monkeypatch.setattr("kimi_k3_vl.chat.grammar.constraint.version", lambda name: "0.7.29")
+    with pytest.raises(RequestError, match=r"needs llguidance 1\.9 or later.* has 0\.7\.29"):
+        llm.chat([user()], response_format={"type": "json_object"})
+
+
 def test_chat_gives_what_generate_does_for_its_prompt_and_image(llm):
     params = support.greedy(3)
     results = llm.chat([looking_at(FILE), looking_at(Image.open(FILE))], params)

@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -148,6 +149,11 @@ class Grammars:
         """The library's view of the vocabulary, and which of its tokens are ordinary."""
         from llguidance.tiktoken import lltokenizer_from_encoding
 
+        # The package also installs beside TensorRT-LLM, which pins an older llguidance.
+        if tuple(map(int, (found := version("llguidance")).split(".")[:2])) < (1, 9):
+            raise RequestError(
+                f"constrained output needs llguidance 1.9 or later, and this server has {found}"
+            )
         with self._lock:
             if self._tables is None:
                 tokenizer, size = self._tokenizer, self._vocab_size

@@ -144,11 +144,14 @@ def _compile_dsl(kernel: Kernel, arch: str, work: Path) -> list[str]:
         family = kernel_sources()[kernel.name].parent.name
         module: Any = importlib.import_module(f"{csrc.__name__}.{family}.{kernel.name}")
         program = module.Program(**dict(kernel.constants))
+        options = f"--gpu-arch {arch}a {_DSL_OPTIONS}"
+        if not hasattr(cute, "DivmodSemantics"):  # Before 4.9, `legacy` is the only behaviour.
+            options = options.removesuffix(" --divmod-semantics=legacy")
         cute.compile(
             program,
             *program.arguments(),
             make_fake_stream(use_tvm_ffi_env_stream=True),
-            options=f"--gpu-arch {arch}a {_DSL_OPTIONS}",
+            options=options,
         ).export_to_c(str(work / "kernel.o"), function_name=kernel.name)
     runtime = next(Path(cutlass.__file__).parents[2].rglob("libcuda_dialect_runtime_static.a"))
     return [str(work / "kernel.o"), str(runtime)]
