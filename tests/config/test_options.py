@@ -52,8 +52,12 @@ def test_a_bare_off_is_a_mode_and_minus_one_is_an_unset_split():
     [
         ("tensor_paralel_size: 2", "tensor_paralel_size is unknown.*mean tensor_parallel_size"),
         ("max_tokens: 5", "did you mean kv_cache_config.max_tokens"),
-        ("moe_config: {backend: CUTLASS}", "moe_config is unknown or not supported"),
-        ("kv_cache_config: {host_cache_size: 1}", "kv_cache_config.host_cache_size is unknown"),
+        ("moe_config: {backnd: CUTLASS}", "moe_config.backnd is unknown.*mean moe_config.backend"),
+        ("print_iter_logs: true", "print_iter_logs is unknown.*mean print_iter_log"),
+        ("kv_cache_config: {mamba_state_config: {a: 1}}", "config.mamba_state_config.a is unknown"),
+        ("max_beam_width: 4", "max_beam_width is 4, which is not supported; set it to 1"),
+        ("lora_config: {max_loras: 1}\ntool_parser: qwen3", "lora_config is.*tool_parser is"),
+        ("allreduce_strategy: LOWPRECISION", "allreduce_strategy is 'lowprecision'"),
         ("kv_cache_config: 0.5", "kv_cache_config is 0.5: it must hold keys"),
         ("max_batch_size: 0", "max_batch_size is 0"),
         ("max_batch_size: yes", "max_batch_size is True: it must be a number"),
@@ -77,6 +81,24 @@ def test_a_bad_file_is_refused_with_the_key_at_fault(tmp_path, text, message):
 def test_a_malformed_assignment_is_refused(assignments, message):
     with pytest.raises(ConfigError, match=message):
         Options.load(assignments=assignments)
+
+
+def test_keys_and_flags_that_only_tune_the_other_host_are_set_aside(tmp_path):
+    (tmp_path / "k3.yaml").write_text(
+        "lora_config: null\nmax_beam_width: 1\nmoe_config: {backend: TRTLLM}\n"
+        "allreduce_strategy: TWOSHOT\nscheduler_config:\n"
+        "kv_cache_config: {max_tokens: 64, mamba_state_config: {periodic_snapshot_interval: 256}}"
+    )
+    parser = argparse.ArgumentParser()
+    flags.add_engine_arguments(parser)
+    line = f"m --tool_parser kimi_k3 --no-telemetry --config {tmp_path}/k3.yaml"
+    options = flags.read_options(parser.parse_args(line.split()))
+    assert set(options.ignored_keys) == {
+        "lora_config", "max_beam_width", "moe_config.backend", "allreduce_strategy", "telemetry",
+        "kv_cache_config.mamba_state_config.periodic_snapshot_interval", "tool_parser",
+    }  # fmt: skip
+    plain = Options.from_dict({"kv_cache_config": {"max_tokens": 64}})
+    assert options.model_copy(update={"ignored_keys": ()}) == plain
 
 
 def test_options_and_command_lines_are_read_without_torch():

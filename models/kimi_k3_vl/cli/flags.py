@@ -3,8 +3,11 @@
 import argparse
 import logging
 from pathlib import Path
+from typing import Any
 
 from kimi_k3_vl.config.options import Options
+
+MODEL_HELP = "a checkpoint's folder, its id on the Hugging Face Hub, or demo"
 
 # The option that each flag sets, then the flag's spellings.
 _VALUES = {
@@ -27,6 +30,17 @@ _VALUES = {
     "backend": ("--backend",),
 }
 _SWITCHES = ("enable_chunked_prefill", "enable_attention_dp", "trust_remote_code")
+# These set keys of `config/ignored.py`, and are left out of the help.
+_IGNORED_VALUES = (
+    "agent_percentage", "agent_types", "chat_template", "generation_config", "max_beam_width",
+    "num_input_processor_workers", "num_media_load_workers", "num_postprocess_workers",
+    "num_serve_frontends", "otlp_traces_endpoint", "reasoning_parser", "tool_parser",
+)  # fmt: skip
+_IGNORED_SWITCHES = (
+    "enable_locality_domains",
+    "fail_fast_on_attention_window_too_large",
+    "telemetry",
+)
 _LOG_LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
@@ -40,7 +54,11 @@ _LOG_LEVELS = {
 
 def add_engine_arguments(parser: argparse.ArgumentParser, needs_model: bool = True) -> None:
     nargs = None if needs_model else "?"
-    parser.add_argument("model", nargs=nargs, metavar="MODEL", help="a checkpoint's folder or demo")
+    parser.add_argument("model", nargs=nargs, metavar="MODEL", help=MODEL_HELP)
+    add_option_arguments(parser)
+
+
+def add_option_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config", "--extra_llm_api_options", type=Path, metavar="FILE", help="options, as YAML"
     )
@@ -57,11 +75,21 @@ def add_engine_arguments(parser: argparse.ArgumentParser, needs_model: bool = Tr
         options.add_argument(*spellings, dest=option, metavar="VALUE", help=option)
     for option in _SWITCHES:
         options.add_argument(f"--{option}", action="store_true", default=None)
+    for key in _IGNORED_VALUES:
+        options.add_argument(f"--{key}", help=argparse.SUPPRESS)
+    for key in _IGNORED_SWITCHES:
+        options.add_argument(
+            f"--{key}", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS
+        )
+
+
+def option_flags(args: argparse.Namespace) -> dict[str, Any]:
+    keys = *_VALUES, *_SWITCHES, *_IGNORED_VALUES, *_IGNORED_SWITCHES
+    return {key: getattr(args, key) for key in keys}
 
 
 def read_options(args: argparse.Namespace) -> Options:
-    flags = {option: getattr(args, option) for option in (*_VALUES, *_SWITCHES)}
-    return Options.load(args.config, flags, args.set)
+    return Options.load(args.config, option_flags(args), args.set)
 
 
 def start_logging(args: argparse.Namespace) -> None:

@@ -4,6 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
+
+from kimi_k3_vl import __version__
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
@@ -22,10 +25,22 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    """Takes hyphens or underscores in every flag, and shows one spelling in the help."""
+
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
+        flags = self._option_string_actions
+        for flag, action in list(flags.items()):
+            for spelling in flag[2:].replace("-", "_"), flag[2:].replace("_", "-"):
+                flags.setdefault(flag[:2] + spelling, action)
+        return super().parse_known_args(*args, **kwargs)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """A ValueError or OSError is the user's to fix: it prints its message and gives status 2."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="kimi-k3", description="Run and serve Kimi K3.")
+    parser = _Parser(prog="kimi-k3", description="Run and serve Kimi K3.")
+    parser.add_argument("--version", action="version", version=f"kimi-k3 {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -103,6 +103,7 @@ class DrafterConfig:
     kind: str  # "DFlash" or "DSpark"
     drafts: int
     block: int  # the rows that are run, which may be fewer than were trained
+    trained_block: int
     first_slot: int  # the row that gives the first draft
     mask_token: int
     taps: tuple[int, ...]  # each is taken once that layer of the target has finished
@@ -220,7 +221,7 @@ class DrafterConfig:
             raise refusal("block_size", trained, f"at most {LONGEST_BLOCK} is implemented")
         confidence = body.hidden_size + head.markov_rank * head.confidence_head_with_markov
         return cls(
-            directory, kind, drafts, block, first_slot, mask, _taps(head, speculators),
+            directory, kind, drafts, block, trained, first_slot, mask, _taps(head, speculators),
             *_stream(head, speculators), vocab, body.hidden_size, body.intermediate_size, heads,
             kv_heads, body.head_dim, body.rms_norm_eps, windows, *_rope(body, prefix),
             head.markov_rank, confidence * head.enable_confidence_head,

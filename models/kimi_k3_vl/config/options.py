@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from kimi_k3_vl.config import ignored
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment, Mapping
 from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.config.model import ModelConfig
@@ -37,6 +38,13 @@ def _decoding_type(value: Any) -> Any:
 def _names(value: Any) -> Any:
     """A flag gives a list as one text."""
     return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _variables(value: Any) -> Any:
+    """YAML reads a bare 1 as a number."""
+    if not isinstance(value, dict):
+        return value or {}
+    return {name: str(text) for name, text in value.items()}
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
@@ -69,11 +77,17 @@ class KvCacheConfig(_Section):
 
 class SpeculativeConfig(_Section):
     decoding_type: Annotated[Literal["DSpark", "DFlash"], BeforeValidator(_decoding_type)]
-    speculative_model: Annotated[str, Field(min_length=1)]
+    speculative_model: str = Field(
+        min_length=1, validation_alias=AliasChoices("speculative_model", "speculative_model_dir")
+    )
     max_draft_len: Count | None = None
     max_concurrency: Count | None = None  # steps with more requests have no drafts
     # A request that stays below this stops drafting for a while.
     acceptance_length_threshold: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.5
+    # These may only repeat what the drafter's own config says.
+    block_size: Count | None = None
+    mask_token_id: int | None = None
+    target_layer_ids: tuple[int, ...] | None = None
 
     def drafter(self, target: ModelConfig, locate: Callable[[str], Path]) -> DrafterConfig:
         drafter = DrafterConfig.load(locate(self.speculative_model), self.max_draft_len)
@@ -82,6 +96,16 @@ class SpeculativeConfig(_Section):
                 f"option speculative_config.decoding_type is {self.decoding_type}, but "
                 f"{self.speculative_model} is a {drafter.kind} drafter"
             )
+        for key, own in (
+            ("block_size", drafter.trained_block),
+            ("mask_token_id", drafter.mask_token),
+            ("target_layer_ids", drafter.taps),
+        ):
+            if (given := getattr(self, key)) not in (None, own):
+                raise ConfigError(
+                    f"option speculative_config.{key} is {given}, but {self.speculative_model} "
+                    f"was trained with {own}; remove it"
+                )
         drafter.check_fits(target)
         return drafter
 
@@ -115,13 +139,28 @@ class Options(_Section):
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)
     kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
     speculative_config: SpeculativeConfig | None = None
+    env_overrides: Annotated[dict[str, str], BeforeValidator(_variables)] = {}
+    ignored_keys: tuple[str, ...] = ()  # `from_dict` lists here the keys that it set aside.
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Options":
+        options, faults = cls.salvage(values)
+        if faults:
+            raise ConfigError("; ".join(faults))
+        return options
+
+    @classmethod
+    def salvage(cls, values: dict[str, Any]) -> "tuple[Options, list[str]]":
+        """The options without the keys or sections that are at fault, and what each fault is."""
+        kept, keys = ignored.set_aside(values)
+        kept = {"ignored_keys": keys} | kept
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(kept), []
         except ValidationError as error:
-            raise ConfigError("; ".join(map(_describe, error.errors()))) from None
+            faults = error.errors()
+        at_fault = {str(fault["loc"][0]) for fault in faults}
+        sound = {key: value for key, value in kept.items() if str(key) not in at_fault}
+        return cls.model_validate(sound), list(map(_describe, faults))
 
     @classmethod
     def load(
@@ -130,20 +169,7 @@ class Options(_Section):
         flags: dict[str, Any] | None = None,
         assignments: Iterable[str] = (),
     ) -> "Options":
-        """`PATH=VALUE` assignments beat flags, which beat the YAML file.
-
-        Flags are keyed by dotted path, and those that are None were not given.
-        """
-        values = _read_yaml(Path(path)) if path is not None else {}
-        for key, value in (flags or {}).items():
-            if value is not None:
-                _assign(values, key, value)
-        for assignment in assignments:
-            key, equals, text = assignment.partition("=")
-            if not equals or not key.strip():
-                raise ConfigError(f"--set takes PATH=VALUE, not {assignment!r}")
-            _assign(values, key.strip(), _parse_yaml(text, f"the value of --set {key}"))
-        return cls.from_dict(values)
+        return cls.from_dict(read_values(path, flags or {}, assignments))
 
     @property
     def mapping(self) -> Mapping:
@@ -183,6 +209,25 @@ _SECTIONS: dict[str, type[_Section]] = {
 }
 
 
+def read_values(
+    path: str | Path | None, flags: dict[str, Any], assignments: Iterable[str]
+) -> dict[str, Any]:
+    """`PATH=VALUE` assignments beat flags, which beat the YAML file.
+
+    Flags are keyed by dotted path, and those that are None were not given.
+    """
+    values = _read_yaml(Path(path)) if path is not None else {}
+    for key, value in flags.items():
+        if value is not None:
+            _assign(values, key, value)
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"--set takes PATH=VALUE, not {assignment!r}")
+        _assign(values, key.strip(), _parse_yaml(text, f"the value of --set {key}"))
+    return values
+
+
 def _describe(error: Any) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
@@ -192,8 +237,12 @@ def _describe(error: Any) -> str:
     if error["type"] != "extra_forbidden":
         rule = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
         return f"option {key} is {error['input']!r}: {rule}"
+    if (allowed := ignored.RESTRICTED.get(key)) is not None:
+        remedy = f"set it to {allowed[0]}" if allowed else "remove it"
+        return f"option {key} is {error['input']!r}, which is not supported; {remedy}"
     known = list(Options.model_fields)
     known += [f"{name}.{field}" for name, cls in _SECTIONS.items() for field in cls.model_fields]
+    known += sorted({*ignored.KEYS, *ignored.RESTRICTED})
     close = [path for path in known if path.endswith(f".{key}")]
     close = close or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8)
     hint = f" (did you mean {close[0]}?)" if close else ""
