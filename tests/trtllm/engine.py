@@ -82,7 +82,7 @@ class Engine:
             model_config = _settings.ModelConfig(
                 copy.deepcopy(pretrained), _settings.Mapping(args, rank), quant, args.attn_backend,
                 _settings.AllReduceStrategy[args.allreduce_strategy], args.speculative_config,
-                args.lora_config, args.sparse_attention_config,
+                args.lora_config, args.sparse_attention_config, args.disable_mm_encoder,
             )  # fmt: skip
             return self.registered(model_config)
 
@@ -154,7 +154,26 @@ class Engine:
             _caches.KimiK3HybridCacheManager(model.model_config, cache, self.device)
             for model in self.models
         ]
-        self._cached, self._graphs = {}, {}
+        self._cached, self._graphs, self._shared = {}, {}, {}
+
+    def admit(self, tokens, mm_data=None):
+        self.models[0].validate_request(_models.LlmRequest(tokens, mm_data))
+        if mm_data:
+            self.models[0].validate_multimodal_request_data(mm_data)
+
+    def reuse(self, name, source):
+        """Block reuse: a new request gets the whole pages of another, and a copy of its state."""
+        self._cached[name] = self._cached[source]
+        (slot, _), (snapshot, blocks) = self._place(name), self._place(source)
+        self._shared[name] = blocks[: self._cached[name] // 64]
+        for manager in self.managers:
+            for pool in manager._conv, manager._state:
+                pool[slot] = pool[snapshot]
+
+    def _place(self, name):
+        order, shared = list(self._cached).index(name), self._shared.get(name, [])
+        own = range(_caches.BLOCKS - 1 - order, 0, -MAX_REQUESTS)
+        return _caches.SLOTS - 1 - order, [*shared, *own[len(shared) :]]
 
     @torch.inference_mode()
     def step(self, contexts=None, generations=None, **extra):
@@ -216,9 +235,7 @@ class Engine:
             if name is not PADDING:
                 before = self._cached.setdefault(name, 0)
                 self._cached[name] += len(tokens)
-                order = list(self._cached).index(name)
-                slot = _caches.SLOTS - 1 - order
-                blocks = range(_caches.BLOCKS - 1 - order, 0, -MAX_REQUESTS)
+                slot, blocks = self._place(name)
             used = -(-(before + len(tokens)) // 64)
             offsets[1, position, 0, :used] = torch.tensor(blocks[:used]) * stride
             cached.append(before)

@@ -1,5 +1,6 @@
 """`kimi-k3 trtllm`, and the example files."""
 
+import ast
 import json
 import os
 import subprocess
@@ -7,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from tensorrt_llm import _caches
 from tensorrt_llm._torch import distributed
 from tensorrt_llm._torch.models import modeling_kimi_k3_vl, modeling_utils
 
@@ -98,19 +98,37 @@ def test_launch_says_why_it_cannot(command, mode, message, tmp_path, monkeypatch
 
 
 def test_check_passes_a_host_that_has_everything(tmp_path):
-    assert "stand-in has every name" in run([*KIMI_K3, "trtllm", "check"], tmp_path)
+    assert "stand.in has every name" in run([*KIMI_K3, "trtllm", "check"], tmp_path)
 
 
 def test_check_lists_all_that_differs(monkeypatch, capsys):
     monkeypatch.delattr(modeling_kimi_k3_vl, "KimiK3VisionModel")
-    monkeypatch.delattr(_caches.KimiK3HybridCacheManager, "get_buffers")
+    monkeypatch.setattr(distributed, "reducescatter", lambda input, mapping, axis: None)
     monkeypatch.setattr(distributed, "allgather", lambda input, mapping, axis: None)
     assert check.main() == 1
     _, *lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 3
-    assert lines[0].endswith("distributed.allgather does not take dim")
-    assert "KimiK3VisionModel cannot be imported" in lines[1]
-    assert lines[2].endswith("KimiK3HybridCacheManager has no get_buffers")
+    assert lines[0].endswith("distributed.reducescatter does not take dim")
+    assert lines[1].endswith("distributed.allgather does not take dim")
+    assert "KimiK3VisionModel cannot be imported" in lines[2]
+
+
+def test_check_covers_every_name_that_the_adapter_imports_from_the_host():
+    imported = {
+        f"{node.module}.{name.name}".removeprefix("tensorrt_llm.")
+        for path in Path(check.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("tensorrt_llm")
+        for name in node.names
+    }
+    listed = {entry.replace(":", ".") for entry in check.CONTRACT}
+    assert imported <= listed | {entry.partition(":")[0] for entry in check.CONTRACT}
+
+
+def test_check_refuses_a_release_before_the_least(monkeypatch, capsys):
+    monkeypatch.setattr("tensorrt_llm.__version__", "1.3.0rc9")
+    assert check.main() == 1
+    assert "1.3.0rc9 is too old: the adapter needs 1.3.0rc26" in capsys.readouterr().out
 
 
 def test_check_notices_a_registry_that_keeps_the_built_in_class(monkeypatch, capsys):

@@ -35,7 +35,6 @@ DECLINED = {
     "kv_cache_config.dtype is mixed_nvfp4_bfloat16": cache(dtype="mixed_nvfp4_bfloat16"),
     "mamba_ssm_cache_dtype is bfloat16": cache(mamba_ssm_cache_dtype="bfloat16"),
     "tokens_per_block is 32": cache(tokens_per_block=32),
-    "enable_block_reuse is true": cache(enable_block_reuse=True),
     "enable_kv_pool_rebalance is true": cache(enable_kv_pool_rebalance=True),
     "speculative_config is set": {"speculative_config": _settings.DecodingConfig("DSpark")},
     "attn_backend is flashinfer": {"attn_backend": "FLASHINFER"},
@@ -70,7 +69,11 @@ def test_a_match_gives_a_shell_under_meta_init_that_holds_no_memory(target):
 
 
 def test_the_retry_after_a_failed_meta_init_gives_the_same_model(monkeypatch):
-    monkeypatch.setattr("kimi_k3_vl.trtllm.model.AllReduce", lambda **_: torch.empty(1).zero_())
+    def allocating(**arguments):
+        torch.empty(1).zero_()
+        return _ranks.AllReduce(**arguments)
+
+    monkeypatch.setattr("kimi_k3_vl.trtllm.model.AllReduce", allocating)
     engine = Engine()
     assert not engine.meta_init
     assert isinstance(engine.models[0], TrtllmModel)
@@ -85,6 +88,16 @@ def test_what_is_declined_is_an_error_under_require_and_falls_back_under_auto(re
     engine = Engine(**DECLINED[reason])
     assert {type(model) for model in engine.models} == {engine.registered.built_in}
     assert reason in _ranks.logger.lines[-1]
+
+
+def test_block_reuse_is_off_by_default_and_may_be_turned_on():
+    assert not Engine().args.kv_cache_config.enable_block_reuse
+    assert isinstance(Engine(**cache(enable_block_reuse=True)).models[0], TrtllmModel)
+
+
+@pytest.mark.parametrize(("asked", "used"), [("AUTO", "NCCL"), ("MNNVL", "MNNVL")])
+def test_the_hosts_all_reduce_is_plain_nccl_unless_it_has_mnnvl(asked, used):
+    assert Engine(allreduce_strategy=asked).models[0].all_reduce.strategy.name == used
 
 
 def test_ranks_without_mpi_are_declined(monkeypatch):

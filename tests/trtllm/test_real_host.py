@@ -1,11 +1,14 @@
 """The adapter in an installed TensorRT-LLM. Run as a program, this is one launch of it."""
 
-import importlib.metadata
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
+import httpx
 import pytest
 import torch
 
@@ -13,11 +16,12 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE
 from tests import oracle
 from tests.gates import gate
-from tests.runner.processes import KIMI_K3, mpiexec
+from tests.runner.processes import KIMI_K3
 
 CASE = "heads128"
-INSTALLED = any(importlib.metadata.distributions(name="tensorrt_llm"))
-pytestmark = pytest.mark.skipif(not INSTALLED, reason="needs the package tensorrt-llm")
+# The host's ranks form one world only under the Open MPI that it was built with.
+MPIRUN = [os.environ.get("KIMI_K3_TRTLLM_MPIRUN"), "-n", "16", "--allow-run-as-root"]
+pytestmark = pytest.mark.outside_data("KIMI_K3_TRTLLM_MPIRUN")
 
 
 @pytest.mark.gpu
@@ -37,15 +41,39 @@ def test_a_target_matches_the_oracle_in_the_installed_host(target, tmp_path):
     config = json.loads((source / "config.json").read_text())["text_config"]
     (folder / "config.json").write_text(json.dumps(config))
     script = [sys.executable, "-m", "tests.trtllm.test_real_host", folder, target, result]
+    modes = f"{OWN_MODE_VARIABLE}=require", f"{routing.MODE_VARIABLE}=off"
     subprocess.run(
-        [*mpiexec(16), "trtllm-llmapi-launch", *script],
-        env=os.environ | {OWN_MODE_VARIABLE: "require", routing.MODE_VARIABLE: "off"},
+        [*MPIRUN, "env", *modes, "trtllm-llmapi-launch", *script],
         cwd=oracle.HERE.parents[1],
         timeout=gate.MPI_DEADLINE_SECONDS,
         check=True,
     )
     for prompt, (ids, logits) in zip(gate.PROMPTS, torch.load(result), strict=True):
         gate.compare(ids, logits, CASE, prompt, "bfloat16")
+
+
+@pytest.mark.multi_gpu(16)
+@pytest.mark.outside_data("KIMI_K3_MODEL")
+def test_the_published_checkpoint_answers_through_the_documented_command():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        *MPIRUN, "env", f"{routing.MODE_VARIABLE}=require", *KIMI_K3, "trtllm", "launch",
+        "trtllm-llmapi-launch", "trtllm-serve", os.environ["KIMI_K3_MODEL"], "--port", str(port),
+        "--config", oracle.HERE.parents[1] / "examples" / "tp16_moetp4ep4.yaml",
+    ]  # fmt: skip
+    body = {"model": "k3", "prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
+    with subprocess.Popen(command) as host, httpx.Client(timeout=60) as client:
+        try:
+            reply = None
+            while reply is None and host.poll() is None:
+                time.sleep(10)
+                with suppress(httpx.TransportError):
+                    reply = client.post(f"http://127.0.0.1:{port}/v1/completions", json=body)
+        finally:
+            host.terminate()
+    assert reply is not None, "the host ended before it answered"
+    assert "Paris" in reply.json()["choices"][0]["text"]
 
 
 def generate(folder, target, result):

@@ -17,6 +17,7 @@ from tests.trtllm.engine import Engine, read_config, text_only
 A, B = routing.TARGETS[:2]
 WANT = oracle.expected("tiny")
 SHORT = WANT["short.input_ids"].tolist()
+IMAGE = {"image": {"pixel_values": torch.zeros(1)}}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -135,6 +136,35 @@ def test_logits_for_every_token_of_a_prompt_are_refused(engine):
         engine.step({"short": SHORT}, return_context_logits=True)
 
 
+def test_a_prompt_that_resumes_from_another_requests_snapshot_matches_the_oracle(engine):
+    long = WANT["long.input_ids"].tolist()
+    engine.step({"first": long[:64]})
+    engine.reuse("second", "first")
+    logits = engine.step({"second": long[64:]}, {"first": 7})["second"]
+    oracle.assert_rows_within(logits, WANT["long.greedy_logits"][0], oracle.FP32_LIMIT)
+
+
+def test_a_host_that_wants_snapshots_from_inside_a_step_is_refused(engine, monkeypatch):
+    monkeypatch.setattr(type(engine.managers[0]), "inforward_snapshot_rows", 4, raising=False)
+    with pytest.raises(ConfigError, match="enable_block_reuse to false"):
+        engine.step({"short": SHORT})
+
+
+def test_an_image_token_without_an_image_is_refused_at_admission(engine):
+    ids = WANT["image.expanded_ids"].tolist()
+    engine.admit(SHORT)
+    engine.admit(ids, IMAGE)
+    with pytest.raises(RequestError, match="but no image"):
+        engine.admit(ids)
+
+
+def test_without_its_encoder_the_model_refuses_images_at_admission():
+    engine = Engine(A, disable_mm_encoder=True).load()
+    engine.admit(SHORT, {"mrope_config": {}})
+    with pytest.raises(RequestError, match="vision tower"):
+        engine.admit(SHORT, IMAGE)
+
+
 def test_pages_of_another_size_than_was_routed_are_refused_at_the_first_step(engine):
     engine.replace_managers(tokens_per_block=32)
     with pytest.raises(ConfigError, match=r"layer 3's MLA page as dense torch.float32 \[1, 32, 1"):
@@ -174,6 +204,5 @@ def test_dummy_weights_run_without_a_checkpoint_and_nccl_turns_peer_memory_off()
     engine = Engine(A, config=config, load_format=dummy, allreduce_strategy="NCCL").load()
     assert not engine.models[0].target.comm.peer_memory
     assert engine.step({"short": SHORT[:2]})["short"].std() > 1
-    images = [_models.MultimodalParams(WANT["image.embeds"], slice(0))]
     with pytest.raises(RequestError, match="vision tower"):
-        engine.step({"image": SHORT}, multimodal_params=images)
+        engine.admit(SHORT, IMAGE)

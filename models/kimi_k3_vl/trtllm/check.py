@@ -1,4 +1,7 @@
-"""Every name of TensorRT-LLM's that the adapter relies on, and a search for them."""
+"""The names of TensorRT-LLM's that the adapter relies on, and a search for them.
+
+The cache managers move between modules from release to release, so the first step checks them.
+"""
 
 import importlib
 import inspect
@@ -6,9 +9,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from packaging.version import Version
+
 from kimi_k3_vl.config.model import ARCHITECTURES
 
 SOURCE_COMMIT = "00458fc23dafc82f8201bdff8867ed4da9c9d8c8"
+# Earlier releases lack K3, or may keep its convolution window in another shape.
+LEAST_VERSION = "1.3.0rc26"
 
 _PREFERENCES = "get_preferred_kv_cache_manager_version get_preferred_transceiver_runtime"
 
@@ -29,8 +36,10 @@ CONTRACT = {
     "inputs.registry:MULTIMODAL_PLACEHOLDER_REGISTRY": "get_placeholder_metadata",
     "_torch.model_config:ModelConfig": "pretrained_config mapping quant_config spec_config "
     "lora_config sparse_attention_config torch_dtype attn_backend allreduce_strategy "
-    "skip_create_weights_in_init _frozen",
-    "_torch.distributed:AllReduce": "(mapping,strategy,dtype)",
+    "disable_mm_encoder skip_create_weights_in_init _frozen",
+    "_torch.distributed:AllReduce": "(mapping,strategy,dtype) strategy mnnvl_allreduce",
+    "_torch.distributed:AllReduceStrategy": "NCCL",
+    "_torch.distributed:reducescatter": "(mapping,dim)",
     "_torch.distributed:allgather": "(mapping,dim)",
     "_torch.models.modeling_utils:register_auto_model": "",
     "_torch.models.modeling_utils:get_registered_model_class": "",
@@ -51,9 +60,6 @@ CONTRACT = {
     "host_kv_cache_pool_mapping kv_cache_manager mamba_metadata",
     "_torch.metadata:KVCacheParams": "num_cached_tokens_per_seq",
     "_torch.modules.mamba.mamba2_metadata:Mamba2Metadata": "state_indices",
-    "_torch.modules.kimi_kda.cache_manager:KimiK3HybridCacheManager": "get_buffers "
-    "mamba_layer_cache layer_offsets",
-    "_torch.pyexecutor.kv_cache.mamba_cache_manager.common:MambaLayerCache": "conv temporal",
 }
 
 
@@ -119,8 +125,11 @@ def main() -> int:
         else:
             print(f"TensorRT-LLM is installed, but cannot be imported: {error!r}")
         return 2
-    faults = list(_differences()) or list(_registration_faults())
     host = f"TensorRT-LLM {tensorrt_llm.__version__}"
+    if Version(tensorrt_llm.__version__) < Version(LEAST_VERSION):
+        print(f"{host} is too old: the adapter needs {LEAST_VERSION} or later")
+        return 1
+    faults = list(_differences()) or list(_registration_faults())
     if faults:
         print(f"{host} differs from commit {SOURCE_COMMIT[:8]}, which the adapter follows:")
         print(*(f"  {fault}" for fault in faults), sep="\n")

@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 import torch
-from tensorrt_llm._torch.distributed import AllReduce
+from tensorrt_llm._torch.distributed import AllReduce, AllReduceStrategy
 from tensorrt_llm._torch.models.modeling_kimi_k3_vl import KimiK3VisionModel
 from tensorrt_llm._torch.models.modeling_kimi_linear import KimiLinearForCausalLM
 from tensorrt_llm._torch.models.modeling_multimodal_utils import (
@@ -57,10 +57,14 @@ class TrtllmModel(DecoderModelForCausalLM):
             strategy=model_config.allreduce_strategy,
             dtype=model_config.torch_dtype,
         )
+        # Without MNNVL, the host may choose NCCL's symmetric windows. It frees those only when a
+        # forward pass ends, so a long chunk would hold one for every layer.
+        if self.all_reduce.mnnvl_allreduce is None:
+            self.all_reduce.strategy = AllReduceStrategy.NCCL
         self.target: Any = None
         self.mm_encoder: Any = None
         self._deployment, self._target_class = deployment, target_class
-        self._tower_config = whole if composite else None
+        self._tower_config = whole if composite and not model_config.disable_mm_encoder else None
         if composite:
             placeholder = whole.pretrained_config.media_placeholder_token_id
             self.mm_token_ids = torch.tensor([placeholder], dtype=torch.int32)
@@ -85,6 +89,18 @@ class TrtllmModel(DecoderModelForCausalLM):
     def post_load_weights(self) -> None:
         if self.target is None:
             raise RuntimeError("the host finished loading without handing the model any weights")
+
+    def validate_multimodal_request_data(self, mm_data: dict[str, Any]) -> None:
+        """The host calls both checks when it admits a request, so an error fails only that one."""
+        if self.mm_encoder is None and _has_media(mm_data):
+            raise RequestError("images need a checkpoint's vision tower, and none was loaded")
+
+    def validate_request(self, request: Any) -> None:
+        """The host would count a bare placeholder among the image rows of other requests."""
+        if self.mm_encoder is None or _has_media(request.py_multimodal_data or {}):
+            return
+        if (placeholder := int(self.mm_token_ids)) in request.get_tokens(0):
+            raise RequestError(f"the prompt has the image token {placeholder}, but no image")
 
     def _build(self, weights: WeightSource) -> None:
         if self.target is not None:
@@ -127,3 +143,7 @@ class TrtllmModel(DecoderModelForCausalLM):
         if found != wanted:
             raise RequestError(f"a step has {wanted} image tokens, but {found} image embeddings")
         return ImageRows(rows, torch.cat(parts)) if found and rows is not None else None
+
+
+def _has_media(mm_data: dict[str, Any]) -> bool:
+    return any(mm_data.get(key) is not None for key in ("image", "video", "multimodal_embedding"))

@@ -67,9 +67,6 @@ def _criteria(model_config: Any, llm_args: Any) -> Iterator[Criterion]:
     yield one_of("max_beam_width", llm_args.max_beam_width or 1, 1)
     prefill_graphs = name_of(llm_args.prefill_cuda_graph_backend)
     yield one_of("prefill_cuda_graph_backend", prefill_graphs, "disabled")
-    yield one_of(
-        "kv_cache_config.enable_block_reuse", llm_args.kv_cache_config.enable_block_reuse, False
-    )
     # Views of the pools are made once, and a rebalance resizes the pools.
     rebalance = llm_args.kv_cache_config.enable_kv_pool_rebalance
     yield one_of("kv_cache_config.enable_kv_pool_rebalance", rebalance, False)

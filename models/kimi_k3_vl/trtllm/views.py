@@ -22,6 +22,12 @@ class Pools:
     @classmethod
     def of(cls, metadata: Any, deployment: Deployment) -> "Pools":
         manager, kinds = metadata.kv_cache_manager, list(enumerate(deployment.config.is_kda))
+        # Some hosts let a chunk run past a snapshot, and expect the model to stage its state.
+        if getattr(manager, "inforward_snapshot_rows", 0):
+            raise ConfigError(
+                "this host takes KDA snapshots inside the forward pass, which the targets do not "
+                "write; set kv_cache_config.enable_block_reuse to false"
+            )
         caches = [(_kda if is_kda else _mla)(manager, layer, deployment) for layer, is_kda in kinds]
         indices = {
             int(metadata.host_kv_cache_pool_mapping[manager.layer_offsets[layer], 0])

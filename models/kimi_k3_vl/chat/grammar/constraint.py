@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from packaging.version import Version
 
 from kimi_k3_vl.chat.conversation import Conversation, ResponseFormat, Tool
 from kimi_k3_vl.chat.fields import Field
@@ -150,7 +151,7 @@ class Grammars:
         from llguidance.tiktoken import lltokenizer_from_encoding
 
         # The package also installs beside TensorRT-LLM, which pins an older llguidance.
-        if tuple(map(int, (found := version("llguidance")).split(".")[:2])) < (1, 9):
+        if Version(found := version("llguidance")) < Version("1.9"):
             raise RequestError(
                 f"constrained output needs llguidance 1.9 or later, and this server has {found}"
             )

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from . import _caches, _models, _ranks, _settings
 
-__version__ = "stand-in"
+__version__ = "1.3.0rc26+stand.in"
 
 _MODULES = {
     "_utils": (_ranks, "mpi_allgather mpi_disabled"),
@@ -19,7 +19,7 @@ _MODULES = {
     "models.modeling_utils": (_settings, "QuantConfig"),
     "inputs.registry": (_models, "register_input_processor MULTIMODAL_PLACEHOLDER_REGISTRY"),
     "_torch.model_config": (_settings, "ModelConfig"),
-    "_torch.distributed": (_ranks, "AllReduce allgather reducescatter"),
+    "_torch.distributed": (_ranks, "AllReduce AllReduceStrategy allgather reducescatter"),
     "_torch.metadata": (_caches, "KVCacheParams"),
     "_torch.attention.backends.trtllm": (_caches, "TrtllmAttentionMetadata"),
     "_torch.modules.mamba.mamba2_metadata": (_caches, "Mamba2Metadata"),

@@ -154,6 +154,15 @@ class MultimodalParams:
     _in_chunk: slice
 
 
+@dataclass(slots=True)
+class LlmRequest:
+    _tokens: list[int]
+    py_multimodal_data: dict | None = None
+
+    def get_tokens(self, beam):
+        return self._tokens
+
+
 class KimiK3VisionModel(nn.Module):
     def __init__(self, model_config):
         super().__init__()

@@ -4,6 +4,8 @@ import contextvars
 
 import torch
 
+from ._settings import AllReduceStrategy
+
 current = contextvars.ContextVar("communicator")
 _posted = {}
 
@@ -48,8 +50,10 @@ def reducescatter(input, mapping, dim=-1, sizes=None):
 class AllReduce(torch.nn.Module):
     def __init__(self, mapping, strategy, dtype=None):
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self.strategy = dtype, strategy
+        self.mnnvl_allreduce = object() if strategy is AllReduceStrategy.MNNVL else None
 
     def forward(self, input, *, all_reduce_params=None):
         assert input.dtype == self._dtype, "the workspace is sized for one dtype"
+        assert self.mnnvl_allreduce or self.strategy is AllReduceStrategy.NCCL, "it would leak"
         return current.get().all_reduce(input)

@@ -47,6 +47,7 @@ class TorchLlmArgs:
     sparse_attention_config: object = None
     torch_compile_config: object = None
     cache_transceiver_config: object = None
+    disable_mm_encoder: bool = False
 
 
 class Mapping:
@@ -100,6 +101,7 @@ class ModelConfig:
     spec_config: DecodingConfig | None
     lora_config: object
     sparse_attention_config: object
+    disable_mm_encoder: bool
     skip_create_weights_in_init: bool = False
     _frozen: bool = True
 
