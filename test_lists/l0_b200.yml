@@ -5,7 +5,7 @@ l0_b200:
     ranges:
       system_gpu_count: {gte: 1}
     wildcards:
-      gpu: ['*b100*', '*b200*']
+      gpu: ['*b100*', '*b200*', '*b300*']
     terms: {stage: pre_merge, backend: pytorch}
   tests:
   - tests -m "gpu and not multi_gpu and not gate" TIMEOUT (15)

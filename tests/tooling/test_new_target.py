@@ -84,6 +84,10 @@ def test_the_documented_commands_give_working_targets_with_no_edits(scratch):
         assert f"test_{name}_matches_the_oracle_in_fp32[tiny] PASSED" in output
         assert f"test_a_target_declares_the_ops_that_it_calls[{name}] PASSED" in output
     passes("pytest", "--check-lists", "--collect-only")
+    for gpu in "H100", "GB300":
+        facts = f'{{"gpu": "{gpu}", "system_gpu_count": 8}}'
+        assert main(["test-list", "--gpu", "--match", facts, "--output", "list.txt"]) == 0
+        assert f"test_{names[0]}.py -m multi_gpu" in Path("list.txt").read_text()
     written = [*(f"models/kimi_k3_vl/targets/{name}" for name in names), *gates]
     passes("ruff", "format", "--check", "models/kimi_k3_vl/routing.py", *written)
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from kimi_k3_vl import routing
 from kimi_k3_vl.cli.main import main
 from kimi_k3_vl.tooling import entries
 
@@ -127,14 +128,22 @@ def test_a_bad_argument_is_named(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+MULTI = "l0_gb200_multi_gpus", "l0_gb200_multi_nodes"
+
+
 @pytest.mark.parametrize(
     ("gpu", "count", "nodes", "contexts"),
     [
         ("NVIDIA H200, 9.0", 1, 1, ["l0_h200"]),
-        ("NVIDIA H100 80GB HBM3, 9.0", 8, 1, ["l0_h200"]),
+        ("NVIDIA H100 80GB HBM3, 9.0", 1, 1, ["l0_h200"]),
         ("NVIDIA B200, 10.0", 1, 1, ["l0_b200"]),
         ("NVIDIA GB200, 10.0", 4, 1, ["l0_b200", "l0_gb200_multi_gpus"]),
-        ("NVIDIA GB200, 10.0", 4, 4, ["l0_b200", "l0_gb200_multi_gpus", "l0_gb200_multi_nodes"]),
+        ("NVIDIA H100 80GB HBM3, 9.0", 8, 4, ["l0_h200", *MULTI]),
+        ("NVIDIA H200, 9.0", 8, 2, ["l0_h200", *MULTI]),
+        ("NVIDIA B200, 10.0", 8, 2, ["l0_b200", *MULTI]),
+        ("NVIDIA B300 SXM6 AC, 10.3", 8, 2, ["l0_b200", *MULTI]),
+        ("NVIDIA GB200, 10.0", 4, 4, ["l0_b200", *MULTI]),
+        ("NVIDIA GB300, 10.3", 4, 4, ["l0_b200", *MULTI]),
         ("NVIDIA A100-SXM4-80GB, 8.0", 1, 1, []),
     ],
 )
@@ -150,6 +159,15 @@ def test_each_machine_gets_its_own_lists(
     wanted = set(capsys.readouterr().out.splitlines())
     assert main(["test-list", "--gpu"]) == (0 if contexts else 1)
     assert set(capsys.readouterr().out.splitlines()) == wanted
+
+
+@pytest.mark.parametrize("gpu", ["H100", "H200", "B200", "B300", "GB200", "GB300"])
+@pytest.mark.parametrize("target", routing.TARGETS)
+def test_a_gate_runs_with_a_gpu_for_each_rank_on_every_kind_that_has_enough(target, gpu, capsys):
+    facts = {"gpu": f"NVIDIA {gpu}", "system_gpu_count": routing.target_mapping(target).tp_size}
+    assert main(["test-list", "--gpu", "--match", json.dumps(facts)]) == 0
+    listed = f"tests/gates/test_{target}.py -m multi_gpu" in capsys.readouterr().out
+    assert listed == (facts["system_gpu_count"] > 1)
 
 
 def test_an_entry_may_hold_spaces_brackets_and_a_comment():

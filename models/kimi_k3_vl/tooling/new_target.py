@@ -11,7 +11,7 @@ from kimi_k3_vl.tooling.checkout import Checkout, assignment, constant
 from kimi_k3_vl.tooling.drift import Copy, read_lines
 from kimi_k3_vl.tooling.sync import Edits
 
-GPUS_PER_NODE = 4  # of the machines that the multi-GPU lists are for
+GPUS_PER_NODE = 4  # The smallest supported nodes, GB200 and GB300, have this many.
 
 _INIT = '''\
 """{tp} ranks; each holds 1/{moe_tp} of the width of 1/{moe_ep} of the experts."""
@@ -61,7 +61,7 @@ _MULTI_GPU_BLOCK = """\
     ranges:
       system_gpu_count: {{gte: {tp}}}
     wildcards:
-      gpu: ['*gb200*']
+      gpu: ['*h100*', '*h200*', '*b200*', '*b300*']
     terms: {{stage: pre_merge, backend: pytorch}}
   tests:
   - tests/gates/test_{name}.py -m multi_gpu TIMEOUT (15)
