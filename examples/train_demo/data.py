@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import IterableDataset, get_worker_info
 
-from kimi_k3_vl.chat.conversation import Conversation
-from kimi_k3_vl.chat.fields import Field
+from kimi_k3_vl.chat.conversation import Located
 from kimi_k3_vl.chat.images.preprocess import Preprocessor
+from kimi_k3_vl.chat.openai_format import parse_conversation
 from kimi_k3_vl.chat.prompt import encode
 from kimi_k3_vl.chat.tokenizer import Tokenizer
 from kimi_k3_vl.demo import phrases, tasks
@@ -122,14 +122,14 @@ class Encoder:
         """Whole messages, as the server encodes them, and the images of their placeholders."""
         images = []
 
-        def measure(source: Field) -> tuple[int, int]:
+        def measure(source: Located) -> tuple[int, int]:
             images.append(source.value)
             # A large picture is shrunk to fit, while the prompt gives its first size.
             zoom = rng.uniform(1, 12) if rng.random() < 0.2 else 1
             return int(source.value.width * zoom), int(source.value.height * zoom)
 
         def encoded(**changes: Any) -> list[int]:
-            return encode(Conversation.parse(request | changes), self.tokenizer, measure, 1 << 20)
+            return encode(parse_conversation(request | changes), self.tokenizer, measure)
 
         ids = encoded(tool_choice=None)
         if "tool_choice" in request:

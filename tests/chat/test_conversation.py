@@ -4,19 +4,27 @@ import random
 
 import pytest
 
-from kimi_k3_vl.chat.conversation import MAX_TOOLS, Conversation
-from kimi_k3_vl.chat.fields import MAX_DEPTH, MAX_VALUES
+from kimi_k3_vl.chat.conversation import MAX_TOOLS
+from kimi_k3_vl.chat.openai_format import parse_conversation
 from kimi_k3_vl.chat.prompt import encode
+from kimi_k3_vl.chat.validation import MAX_DEPTH, MAX_VALUES
 from kimi_k3_vl.errors import RequestError
 from tests.chat.support import CASES, json_schema, small_tokenizer, tool, user
 
 
 def parse(*messages, **fields):
-    return Conversation.parse({"messages": list(messages) or [user()], **fields})
+    return parse_conversation({"messages": list(messages) or [user()], **fields})
 
 
 def declaring(*tools, **fields):
     return {"role": "system", "tools": list(tools), **fields}
+
+
+def allowing(*names, mode="auto"):
+    return {
+        "type": "allowed_tools",
+        "allowed_tools": {"mode": mode, "tools": list(map(tool, names))},
+    }
 
 
 def nested(depth):
@@ -41,6 +49,12 @@ def nested(depth):
         ({"reasoning_effort": "none"}, None),
         ({"reasoning_effort": "minimal"}, "low"),
         ({"reasoning_effort": "xhigh"}, "max"),
+        ({"enable_thinking": False}, None),
+        ({"thinking": False, "reasoning_effort": "low"}, None),
+        ({"thinking": {"type": "adaptive"}, "thinking_effort": "high"}, "high"),
+        ({"reasoning": {"effort": "medium"}}, "high"),
+        ({"reasoning": {"enabled": False}}, None),
+        ({"chat_template_kwargs": {"reasoning_effort": "low"}, "reasoning_effort": "max"}, "low"),
     ],
 )
 def test_thinking_and_effort_each_come_from_the_first_source_that_says(fields, effort):
@@ -73,7 +87,8 @@ BAD_MESSAGES = [
     ({**user(), "tools": [tool()]}, ".tools"),
     ({**ASSISTANT, "tools": [tool()]}, ".tools"),
     ({**user(), "tool_calls": CALLS}, ".tool_calls"),
-    ({**ASSISTANT, "tool_calls": [{"id": "a"}]}, ".tool_calls[0].function.name"),
+    ({**ASSISTANT, "tool_calls": [{"id": "a"}]}, ".tool_calls[0].function"),
+    (user([{"type": "thinking", "thinking": "x"}]), ".content"),
     (declaring(tool(), content="x"), ".content"),
     ({"role": "system", "tools": tool()}, ".tools"),
     (declaring("f"), ".tools[0]"),
@@ -88,6 +103,7 @@ BAD_MESSAGES = [
     ({**user(), "partial": True}, ".partial"),
     ({**ASSISTANT, "partial": True, "tool_calls": CALLS}, ".partial"),
 ]
+ALLOWED = "tool_choice.allowed_tools.tools"
 WRAPPER = "response_format.json_schema"
 BAD_FIELDS = [
     *(({"messages": [message]}, f"messages[0]{path}") for message, path in BAD_MESSAGES),
@@ -115,7 +131,11 @@ BAD_FIELDS = [
     ({"response_format": json_schema(nested(MAX_DEPTH + 1))}, f"{WRAPPER}.schema"),
     ({"response_format": json_schema({"enum": [0] * MAX_VALUES})}, f"{WRAPPER}.schema"),
     ({"reasoning_effort": "extreme"}, "reasoning_effort"),
-    ({"thinking": True}, "thinking"),
+    ({"thinking": "on"}, "thinking"),
+    ({"thinking": {"budget_tokens": -1}}, "thinking.budget_tokens"),
+    ({"reasoning": {"exclude": True}}, "reasoning.exclude"),
+    ({"tool_choice": allowing("g"), "tools": [tool()]}, f"{ALLOWED}[0].function.name"),
+    ({"tool_choice": allowing(mode="required"), "tools": [tool()]}, "tool_choice"),
     ({"thinking": {"type": "on"}}, "thinking.type"),
     ({"thinking": {"effort": "medium"}}, "thinking.effort"),
     ({"chat_template_kwargs": {"thinking": "no"}}, "chat_template_kwargs.thinking"),
@@ -144,7 +164,7 @@ def test_a_request_with_any_value_replaced_is_encoded_or_refused():
         node, key = rng.choice(list(places(request)))
         node[key] = rng.choice([None, True, 1.5, "", "\ud800", [], [None], [[]], {}, {"type": []}])
         try:
-            encode(Conversation.parse(request), small_tokenizer(), lambda _: (1, 1), 10_000)
+            encode(parse_conversation(request), small_tokenizer(), lambda _: (1, 1))
         except RequestError as error:
             refused += 1
             assert error.param

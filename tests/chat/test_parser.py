@@ -3,8 +3,9 @@ import random
 
 import pytest
 
-from kimi_k3_vl.chat.conversation import Conversation
-from kimi_k3_vl.chat.parser import ReplyParser, assemble
+from kimi_k3_vl.chat.events import CallArguments
+from kimi_k3_vl.chat.openai_format import assemble, delta, parse_conversation
+from kimi_k3_vl.chat.parser import ReplyParser
 from kimi_k3_vl.chat.prompt import encode
 from tests.chat.support import (
     ANSWER,
@@ -25,20 +26,20 @@ from tests.chat.support import (
 
 
 def stream(ids, channel="think", stop=(), step=1, tokenizer=None):
-    """The parser, and the deltas of each step."""
+    """The parser, and the events of each step."""
     parser = ReplyParser(tokenizer or small_tokenizer(), channel, stop)
     steps = [ids[start : start + step] for start in range(0, len(ids), step)]
-    deltas = [[delta for token in tokens for delta in parser.push(token)] for tokens in steps]
-    return parser, [*deltas, parser.finish()]
+    events = [[event for token in tokens for event in parser.push(token)] for tokens in steps]
+    return parser, [*events, parser.finish()]
 
 
 def as_a_client_sees(steps):
     """Adds up deltas the way that OpenAI's clients do, without the parser's own `assemble`."""
     seen = {"reasoning_content": "", "content": "", "tool_calls": []}
-    for delta in (delta for step in steps for delta in step):
-        for field in delta.keys() - {"tool_calls"}:
-            seen[field] += delta[field]
-        for piece in delta.get("tool_calls", ()):
+    for chunk in (delta(event) for step in steps for event in step):
+        for field in chunk.keys() - {"tool_calls"}:
+            seen[field] += chunk[field]
+        for piece in chunk.get("tool_calls", ()):
             if piece["index"] == len(seen["tool_calls"]):
                 seen["tool_calls"].append({"name": "", "arguments": ""})
             for field, text in piece["function"].items():
@@ -90,13 +91,13 @@ def test_a_reply_cut_at_any_token_is_a_prefix_of_the_whole_with_no_part_of_a_tag
 def test_a_long_string_argument_streams_as_it_is_generated_after_one_whole_name():
     parser, encode_text = ReplyParser(small_tokenizer(), "response"), small_tokenizer().encode
     opening = tag('call tool="write_file" index="7"') + tag('argument key="text" type="string"')
-    first, _ = (delta for token in encode_text(opening) for delta in parser.push(token))
+    first, _ = (delta(event) for token in encode_text(opening) for event in parser.push(token))
     (first,) = first["tool_calls"]
     assert first.pop("id").startswith("call_")
     function = {"name": "write_file", "arguments": ""}
     assert first == {"index": 0, "type": "function", "function": function}
     for _ in range(1000):
-        assert parser.push(10) == [{"tool_calls": [{"index": 0, "function": {"arguments": "\\n"}}]}]
+        assert parser.push(10) == [CallArguments(0, "\\n", "text", "\n")]
 
 
 def test_every_call_gets_a_fresh_id():
@@ -180,7 +181,7 @@ def test_a_reply_sent_back_as_history_renders_to_what_was_generated():
     tokenizer = small_tokenizer()
     message = assemble(d for step in stream(tokenizer.encode(text))[1] for d in step)
     before, after = (
-        tokenizer.decode(encode(Conversation.parse({"messages": messages}), tokenizer, None, 9999))
+        tokenizer.decode(encode(parse_conversation({"messages": messages}), tokenizer, None))
         for messages in ([user()], [user(), message, user()])
     )
     assert after.startswith(before + text)

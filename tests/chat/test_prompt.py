@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from kimi_k3_vl.chat.conversation import Conversation
 from kimi_k3_vl.chat.images.inputs import MultimodalInputs
 from kimi_k3_vl.chat.images.preprocess import Preprocessor
 from kimi_k3_vl.chat.images.sources import ImageSources
+from kimi_k3_vl.chat.openai_format import parse_conversation
 from kimi_k3_vl.chat.prompt import encode
 from kimi_k3_vl.errors import RequestError
 from tests.chat.support import (
@@ -27,12 +27,10 @@ from tests.chat.support import (
 from tests.oracle import HERE
 
 
-def render(request, tokenizer=None, max_tokens=10_000):
+def render(request, tokenizer=None, *check):
     multimodal = MultimodalInputs(Preprocessor(14, 65536, 512), ImageSources())
-    conversation = Conversation.parse(request)
-    return encode(
-        conversation, tokenizer or small_tokenizer(), multimodal.add, max_tokens
-    ), multimodal
+    tokenizer = tokenizer or small_tokenizer()
+    return encode(parse_conversation(request), tokenizer, multimodal.add, *check), multimodal
 
 
 def text_of(*messages, **fields):
@@ -56,7 +54,7 @@ def test_a_conversation_gets_the_oracles_ids(case):
 @each_case("render")
 def test_a_small_vocabulary_spells_the_oracles_text(case):
     assert small_tokenizer().decode(render(case["request"])[0]) == case["text"]
-    assert Conversation.parse(case["request"]).effort == case["effort"]
+    assert parse_conversation(case["request"]).effort == case["effort"]
 
 
 def test_client_text_never_becomes_a_control_token():
@@ -131,6 +129,10 @@ def test_a_named_tool_choice_reads_as_required():
 
 
 def test_encoding_stops_at_the_context_limit_before_later_images_are_read():
+    def check(length):
+        if length > 500:
+            raise RequestError("too long")
+
     request = {"messages": [user("word " * 1000), user([image_part("data:,")])]}
-    with pytest.raises(RequestError, match="limit of 500 tokens"):
-        render(request, max_tokens=500)
+    with pytest.raises(RequestError, match="too long"):
+        render(request, None, check)

@@ -98,7 +98,7 @@ def test_chat_sends_a_picture_and_goes_on_after_a_bad_one_or_a_refusal(command, 
     assert out == "(thinking) The shape is a circle, and it is green.\nA green circle.\n"
     assert status == 2
     assert "is not a PNG, JPEG, WebP or GIF image" in errors
-    assert "answered 400: messages: the prompt has more than the context limit" in errors
+    assert "answered 400: This model's maximum context length is 512 tokens" in errors
 
 
 def test_eval_scores_every_demo_task_by_default(command):

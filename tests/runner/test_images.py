@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kimi_k3_vl import LLM, SamplingParams
-from kimi_k3_vl.chat.fields import Field
+from kimi_k3_vl.chat.conversation import Located
 from kimi_k3_vl.errors import GenerationError, RequestError
 from kimi_k3_vl.layers.vision import VisionEncoder
 from tests import oracle
@@ -20,7 +20,7 @@ def forced_logits(engine, case, count, preempt_after=None):
     """The logits before each of the oracle's tokens, which the request is made to choose."""
     rows, multimodal, prompt = [], engine.images.multimodal(), image_prompt(case)
     for file in prompt["multi_modal_data"]["image"]:
-        multimodal.add(Field(file))
+        multimodal.add(Located(file))
     (request,) = engine.prepare(prompt["prompt_token_ids"], support.greedy(count), multimodal)
     request.constraint = support.Script(oracle.expected(case)["image.greedy_ids"].tolist())
     engine.add(request)
@@ -106,7 +106,7 @@ def test_an_image_that_runs_out_of_memory_fails_its_request_alone(llm, monkeypat
     [
         ([1, IMAGE, IMAGE], {"image": png_declaring(1, 1)}, "each of its 1 images, but has 2"),
         ([IMAGE] * 30, {"image": [png_declaring(84, 84)[:45]] * 30}, "has 270 tokens"),
-        ([IMAGE], {"image": [7]}, r"multi_modal_data.image\[0\] is 7"),
+        ([IMAGE], {"image": [7]}, r"multi_modal_data.image\[0\]: it must be a URL"),
         ([IMAGE], {"video": []}, "multi_modal_data: its only key is image"),
     ],
 )

@@ -65,10 +65,8 @@ class Argument(NamedTuple):
     body: str
 
 
-def split_arguments(arguments: str | dict[str, Any]) -> list[Argument] | None:
+def split_arguments(arguments: str) -> list[Argument] | None:
     """A call's elements, in the client's order and spelling. None if it is no JSON object."""
-    if isinstance(arguments, dict):
-        arguments = json.dumps(arguments, ensure_ascii=False)
     try:
         if arguments and not isinstance(_LENIENT.decode(arguments), dict):
             return None

@@ -2,14 +2,12 @@
 
 import json
 import secrets
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from kimi_k3_vl.chat.events import CallArguments, CallStart, Event, Reasoning, Text
 from kimi_k3_vl.chat.markup import Markup, is_json, read_tag
 from kimi_k3_vl.chat.stops import StopStrings
 from kimi_k3_vl.chat.tokenizer import Tokenizer
-
-Delta = dict[str, Any]  # a piece of an assistant message, in the shape of OpenAI's stream
 
 
 class ReplyParser:
@@ -27,21 +25,21 @@ class ReplyParser:
         self._stop = StopStrings(stop)
         self._channel: str | None = channel
         self._call: _Arguments | None = None
-        self._tag: list[int] | None = None  # the ids of an unfinished tag
+        self._tag: list[int] | None = None  # These are the ids of an unfinished tag.
         self._ended = False
-        self._deltas: list[Delta] = []
+        self._events: list[Event] = []
 
     @property
-    def stopped(self) -> bool:
-        """Whether a stop string has appeared in the content."""
-        return self._stop.found is not None
+    def stop_string(self) -> str | None:
+        """The stop string that has appeared in the content, if any."""
+        return self._stop.found
 
-    def push(self, token: int) -> list[Delta]:
-        if not (self._ended or self.stopped):
+    def push(self, token: int) -> list[Event]:
+        if not (self._ended or self.stop_string):
             self._read(token)
         return self._take()
 
-    def finish(self) -> list[Delta]:
+    def finish(self) -> list[Event]:
         """What was held back when the output ended. A call that is still open was cut off."""
         self._write(self._text.flush())
         self._release_content()
@@ -51,7 +49,7 @@ class ReplyParser:
         return self._take()
 
     def finish_reason(self, hit_limit: bool) -> str:
-        if hit_limit and not self.stopped:
+        if hit_limit and not self.stop_string:
             return "length"
         return "tool_calls" if self.num_calls else "stop"
 
@@ -84,9 +82,9 @@ class ReplyParser:
             self._channel = name
         elif name == "call" and attributes.get("tool"):
             self._call = _Arguments()
+            call_id = f"call_{secrets.token_hex(12)}"
+            self._events.append(CallStart(self.num_calls, call_id, attributes["tool"]))
             self.num_calls += 1
-            function = {"name": attributes["tool"], "arguments": ""}
-            self._add_call(id=f"call_{secrets.token_hex(12)}", type="function", function=function)
         elif self._call and name in ("argument", "json"):
             self._add_arguments(self._call.open_element(name, attributes))
 
@@ -98,7 +96,7 @@ class ReplyParser:
         self._ended = name == "message"
 
     def _leave(self) -> None:
-        """End the open channel or call."""
+        """Ends the open channel or call."""
         self._release_content()
         if self._call:
             self._add_arguments(self._call.close())
@@ -106,38 +104,36 @@ class ReplyParser:
 
     def _write(self, text: str) -> None:
         if self._channel == "think":
-            self._add_text("reasoning_content", text)
+            self._add_text(Reasoning, text)
         elif self._channel == "response":
-            self._add_text("content", self._stop.push(text))
+            self._add_text(Text, self._stop.push(text))
         elif self._call:
-            self._add_arguments(self._call.write(text))
+            self._add_arguments(self._call.write(text), self._call.string_key, text)
 
     def _release_content(self) -> None:
-        self._add_text("content", self._stop.flush())
+        self._add_text(Text, self._stop.flush())
 
-    def _add_text(self, field: str, text: str) -> None:
+    def _add_text(self, kind: type[Reasoning | Text], text: str) -> None:
         if text:
-            self._deltas.append({field: text})
+            self._events.append(kind(text))
 
-    def _add_arguments(self, text: str) -> None:
+    def _add_arguments(self, text: str, key: str | None = None, unescaped: str = "") -> None:
         if text:
-            self._add_call(function={"arguments": text})
+            self._events.append(CallArguments(self.num_calls - 1, text, key, unescaped))
 
-    def _add_call(self, **fields: Any) -> None:
-        self._deltas.append({"tool_calls": [{"index": self.num_calls - 1, **fields}]})
-
-    def _take(self) -> list[Delta]:
-        deltas, self._deltas = self._deltas, []
-        return deltas
+    def _take(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
 
 
 class _Arguments:
     """Writes a call's elements as one JSON text. Each method returns the text that it adds."""
 
     def __init__(self) -> None:
-        self._form: str | None = None  # "argument" or "json": the first to give text decides
+        self._form: str | None = None  # The first "argument" or "json" to give text decides.
         self._element: str | None = None  # "string", "literal" or "json"
         self._literal: list[str] = []
+        self.string_key: str | None = None  # It is set while a string argument is open.
 
     def open_element(self, name: str, attributes: dict[str, str]) -> str:
         text = self.close_element()
@@ -147,7 +143,8 @@ class _Arguments:
             text += f"{', ' if self._form else '{'}{_quote(attributes['key'])}: "
             self._form = "argument"
             self._element = "string" if attributes.get("type") == "string" else "literal"
-            text += '"' if self._element == "string" else ""
+            if self._element == "string":
+                text, self.string_key = text + '"', attributes["key"]
         return text
 
     def write(self, text: str) -> str:
@@ -171,34 +168,9 @@ class _Arguments:
 
     def cut(self) -> str:
         body, self._literal, self._element = "".join(self._literal), [], None
+        self.string_key = None
         return body
 
 
 def _quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def assemble(deltas: Iterable[Delta]) -> dict[str, Any]:
-    """The assistant message that a stream of deltas spells."""
-    texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
-    calls: list[tuple[Delta, list[str]]] = []
-    for delta in deltas:
-        for field in texts.keys() & delta.keys():
-            texts[field].append(delta[field])
-        for call in delta.get("tool_calls", ()):
-            if "id" in call:
-                calls.append((call, []))
-            calls[-1][1].append(call["function"]["arguments"])
-    message: dict[str, Any] = {"role": "assistant", "content": "".join(texts["content"])}
-    if texts["reasoning_content"]:
-        message["reasoning_content"] = "".join(texts["reasoning_content"])
-    if calls:
-        message["tool_calls"] = [
-            {
-                "id": first["id"],
-                "type": "function",
-                "function": {"name": first["function"]["name"], "arguments": "".join(pieces)},
-            }
-            for first, pieces in calls
-        ]
-    return message

@@ -4,11 +4,9 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kimi_k3_vl.chat.conversation import Call, Conversation, Message, Part, Tool
-from kimi_k3_vl.chat.fields import Field
+from kimi_k3_vl.chat.conversation import Call, Conversation, Located, Message, Part, Tool
 from kimi_k3_vl.chat.markup import Markup, control_id, escape, split_arguments
 from kimi_k3_vl.chat.tokenizer import Tokenizer
-from kimi_k3_vl.errors import RequestError
 
 # The model was trained on these exact texts.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
@@ -30,29 +28,28 @@ _FORMAT = (
 )
 _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 
-Pieces = Iterator[int | Part]  # a control id, text, or an image
+Pieces = Iterator[int | Part]  # A piece is a control id, text, or an image.
 
 
 def encode(
     conversation: Conversation,
     tokenizer: Tokenizer,
-    measure: Callable[[Field], tuple[int, int]],
-    max_tokens: int,
+    measure: Callable[[Located], tuple[int, int]],
+    check_length: Callable[[int], None] = lambda length: None,
 ) -> list[int]:
-    """The prompt, with one placeholder an image. `measure` gives an image's width and height."""
+    """The prompt, with one placeholder an image. `measure` gives an image's width and height.
+
+    `check_length` is called as the prompt grows, and raises an error to stop the work early.
+    """
     ids: list[int] = []
     for block in _blocks(conversation, tokenizer, measure):
         ids += block
-        if len(ids) > max_tokens:
-            raise RequestError(
-                f"messages: the prompt has more than the context limit of {max_tokens} tokens",
-                "messages",
-            )
+        check_length(len(ids))
     return ids
 
 
 def _blocks(
-    conversation: Conversation, tokenizer: Tokenizer, measure: Callable[[Field], tuple[int, int]]
+    conversation: Conversation, tokenizer: Tokenizer, measure: Callable[[Located], tuple[int, int]]
 ) -> Iterator[list[int]]:
     for piece in _Writer(Markup.of(tokenizer), conversation).prompt():
         if isinstance(piece, int):
@@ -123,14 +120,14 @@ class _Writer:
         yield from self.open("call", tool=call.name, index=str(index))
         arguments = split_arguments(call.arguments)
         if arguments is None:
-            yield from self.element("json", str(call.arguments), type="object")
+            yield from self.element("json", call.arguments, type="object")
         for argument in arguments or ():
             yield from self.element("argument", argument.body, key=argument.key, type=argument.type)
         yield from self.close("call")
 
     def declaration(self, template: str, tools: list[Tool]) -> Pieces:
-        listed = _canonical([tool.declaration for tool in tools])
-        return self.notice("tool-declare", template.format(listed))
+        listed = ",".join(_canonical(tool.declaration) for tool in tools)
+        return self.notice("tool-declare", template.format(f"[{listed}]"))
 
     def notice(self, kind: str, text: str) -> Pieces:
         yield from self.element("message", text, role="system", type=kind)

@@ -2,12 +2,13 @@
 
 import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from kimi_k3_vl.chat.events import CallArguments, CallStart, Event, Reasoning, Text
 from kimi_k3_vl.chat.images.preprocess import ImageError, open_image
 from kimi_k3_vl.chat.images.sources import read_file
-from kimi_k3_vl.chat.parser import assemble
+from kimi_k3_vl.chat.openai_format import assemble
 from kimi_k3_vl.cli.client import Client, Message, ServerError, add_server_arguments
 
 _HELP = "/image FILE adds a picture to the next message, /clear starts again, and /quit leaves."
@@ -55,24 +56,28 @@ def run(args: argparse.Namespace) -> int:
 def show(deltas: Iterable[Message]) -> Message:
     """Prints a reply as it arrives, and returns it whole."""
     seen, shown = [], None
-
-    def write(label: str, text: str | None) -> None:
-        nonlocal shown
-        if text:
-            heading = "" if label == shown else "\n" * (shown is not None) + label
-            print(heading + text, end="", flush=True)
-            shown = label
-
-    for delta in deltas:
-        seen.append({key: value for key, value in delta.items() if value is not None})
-        write("(thinking) ", delta.get("reasoning_content"))
-        write("", delta.get("content"))
-        for call in delta.get("tool_calls") or ():
-            if name := call["function"].get("name"):
-                write("(calling) ", f"{name} ")
-            write("(calling) ", call["function"].get("arguments"))
+    for event in _events(deltas):
+        seen.append(event)
+        label = {Reasoning: "(thinking) ", Text: ""}.get(type(event), "(calling) ")
+        heading = "" if label == shown else "\n" * (shown is not None) + label
+        text = f"{event.name} " if isinstance(event, CallStart) else event.text
+        print(heading + text, end="", flush=True)
+        shown = label
     print(flush=True)
     return assemble(seen)
+
+
+def _events(deltas: Iterable[Message]) -> Iterator[Event]:
+    for delta in deltas:
+        if text := delta.get("reasoning_content"):
+            yield Reasoning(text)
+        if text := delta.get("content"):
+            yield Text(text)
+        for call in delta.get("tool_calls") or ():
+            if name := call["function"].get("name"):
+                yield CallStart(call["index"], call["id"], name)
+            if text := call["function"].get("arguments"):
+                yield CallArguments(call["index"], text)
 
 
 def _read_line(prompt: str) -> str:

@@ -2,19 +2,23 @@
 
 import argparse
 import base64
-import http.client
 import io
 import json
 import os
+import ssl
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
+
+import httpx
 
 Message = dict[str, Any]
 
 _CONNECT_SECONDS = 30
+# The URLs are plain HTTP. An empty context spares httpx from loading certificates for each call.
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,18 +45,18 @@ class Client:
             raise ValueError(f"--host takes a name or an address, not the URL {host}; see --port")
         if not 0 < port <= 65535:
             raise ValueError(f"the port must be from 1 to 65535, not {port}")
-        self._host, self._port = host, port
+        self._place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._drafts, self._lock = Counter[str](), threading.Lock()
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
         with self._send("/v1/models") as response:
-            self.model: str = json.load(response)["data"][0]["id"]
+            self.model: str = json.loads(response.read())["data"][0]["id"]
 
     def complete(self, messages: list[Message], **fields: Any) -> dict[str, Any]:
         """The whole response."""
         with self._send("/v1/chat/completions", self._body(messages, fields)) as response:
-            reply = json.load(response)
+            reply = json.loads(response.read())
         details = (reply.get("usage") or {}).get("completion_tokens_details") or {}
         with self._lock:
             for key in ("accepted_prediction_tokens", "prediction_cycles"):
@@ -70,10 +74,10 @@ class Client:
         """The reply's deltas, as they arrive."""
         body = self._body(messages, fields | {"stream": True})
         with self._send("/v1/chat/completions", body) as response:
-            for line in response:
-                if not line.startswith(b"data:"):
+            for line in response.iter_lines():
+                if not line.startswith("data:"):
                     continue
-                if (data := line[5:].strip()) == b"[DONE]":
+                if (data := line[5:].strip()) == "[DONE]":
                     return
                 if "error" in (event := json.loads(data)):
                     raise ServerError(f"the server failed: {_error_text(data)}")
@@ -85,35 +89,39 @@ class Client:
         return json.dumps({"model": self.model, "messages": list(map(_inline, messages)), **given})
 
     @contextmanager
-    def _send(self, path: str, body: str | None = None) -> Iterator[http.client.HTTPResponse]:
-        place = f"{self._host}:{self._port}"
+    def _send(self, path: str, body: str | None = None) -> Iterator[httpx.Response]:
+        """Each call has its own connection, since httpx's pool is slow with hundreds of them."""
+        # A long reply, or a full queue, can take any time.
+        timeout = httpx.Timeout(_CONNECT_SECONDS, read=None if body else _CONNECT_SECONDS)
         try:
-            with closing(
-                http.client.HTTPConnection(self._host, self._port, _CONNECT_SECONDS)
-            ) as connection:
-                connection.request("POST" if body else "GET", path, body, self._headers)
-                if body:  # a long reply, or a full queue, can take any time
-                    connection.sock.settimeout(None)
-                response = connection.getresponse()
-                if response.status != 200:
-                    reason = _error_text(response.read())
-                    raise ServerError(f"{place} answered {response.status}: {reason}")
+            with httpx.stream(
+                "POST" if body else "GET",
+                f"http://{self._place}{path}",
+                content=body,
+                headers=self._headers,
+                timeout=timeout,
+                verify=_NO_TLS,
+                trust_env=False,
+            ) as response:
+                if response.status_code != 200:
+                    reason = _error_text(response.read().decode(errors="replace"))
+                    raise ServerError(f"{self._place} answered {response.status_code}: {reason}")
                 yield response
-        except ServerError:
-            raise
-        except (OSError, http.client.HTTPException) as error:
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise ServerError(
-                f"no reply from {place}: {error}; is `kimi-k3 serve` running there?"
+                f"no reply from {self._place}: {error}; is `kimi-k3 serve` running there?"
             ) from None
         except (ValueError, LookupError, TypeError):
-            raise ServerError(f"{place} did not answer {path} as an OpenAI API does") from None
+            raise ServerError(
+                f"{self._place} did not answer {path} as an OpenAI API does"
+            ) from None
 
 
-def _error_text(body: bytes) -> str:
+def _error_text(body: str) -> str:
     try:
         return json.loads(body)["error"]["message"]
     except (ValueError, LookupError, TypeError):
-        return body.decode(errors="replace")[:200]
+        return body[:200]
 
 
 def _inline(message: Message) -> Message:

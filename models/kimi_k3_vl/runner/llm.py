@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kimi_k3_vl.chat.conversation import CONVERSATION_FIELDS, Conversation
-from kimi_k3_vl.chat.fields import Field
-from kimi_k3_vl.chat.parser import assemble
+from kimi_k3_vl.chat.conversation import Located
+from kimi_k3_vl.chat.openai_format import CONVERSATION_FIELDS, assemble, parse_conversation
 from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.runner.chat import DEFAULT_SAMPLING, Chats
@@ -48,7 +47,7 @@ class CompletionOutput:
             stop_reason=results[-1].stop_reason,
             logprobs=[token.logprobs for token in tokens if token.logprobs] or None,
             generation_logits=torch.stack(logits) if logits else None,
-            message=assemble(d for token in tokens for d in token.deltas) if chat else None,
+            message=assemble(e for token in tokens for e in token.events) if chat else None,
             acceptance=request.acceptance,
             prompt_logprobs=request.prompt_logprobs if scored else None,
         )
@@ -118,7 +117,7 @@ class LLM:
             raise RequestError(f"{unknown[0]} is not a field of a conversation", unknown[0])
         single = not (isinstance(messages, list) and messages and isinstance(messages[0], list))
         chats = [
-            Conversation.parse({"messages": each, **fields})
+            parse_conversation({"messages": each, **fields})
             for each in ([messages] if single else messages)
         ]
         if sampling_params is None:
@@ -178,7 +177,7 @@ def _for_each(
     return params
 
 
-def _unwrap(prompt: Any) -> tuple[Any, list[Field]]:
+def _unwrap(prompt: Any) -> tuple[Any, list[Located]]:
     """The text or ids, and the images."""
     if not isinstance(prompt, dict):
         return prompt, []
@@ -187,8 +186,10 @@ def _unwrap(prompt: Any) -> tuple[Any, list[Field]]:
         raise RequestError(
             f"a prompt dict must hold prompt or prompt_token_ids, not {keys}", "prompt"
         )
-    data = Field(prompt)["multi_modal_data"]
-    if (data.optional(dict) or {}).keys() - {"image"}:
-        raise data.refusal("its only key is image")
-    images = data["image"]
-    return prompt[keys[0]], list(images) if isinstance(images.value, list | None) else [images]
+    data = prompt.get("multi_modal_data") or {}
+    if not isinstance(data, dict) or data.keys() - {"image"}:
+        raise Located(data, "multi_modal_data").refusal("its only key is image")
+    images, path = data.get("image"), "multi_modal_data.image"
+    if not isinstance(images, list | None):
+        return prompt[keys[0]], [Located(images, path)]
+    return prompt[keys[0]], [Located(each, f"{path}[{n}]") for n, each in enumerate(images or ())]

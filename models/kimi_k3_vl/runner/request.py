@@ -29,8 +29,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kimi_k3_vl.chat.detokenizer import Detokenizer
+    from kimi_k3_vl.chat.events import Event
     from kimi_k3_vl.chat.images.preprocess import Picture
-    from kimi_k3_vl.chat.parser import Delta, ReplyParser
+    from kimi_k3_vl.chat.parser import ReplyParser
 
 MAX_LISTED_IDS = 1 << 18  # `stop_token_ids` and `logit_bias` can each list K3's whole vocabulary.
 NO_TOKEN = -1  # This is the id of the one result of a request whose `max_tokens` is 0.
@@ -126,7 +127,7 @@ class Token:
     logits: Tensor | None = None
     finish_reason: str | None = None  # "stop", "length" or, in chat, "tool_calls"
     stop_reason: int | str | None = None  # the stop id or string; None for the end of sequence
-    deltas: Sequence[Delta] = ()  # in chat, what this token adds to the message
+    events: Sequence[Event] = ()  # In chat, these are what the token adds to the reply.
     is_reasoning: bool = False
 
 
@@ -159,7 +160,8 @@ class Request:
     seed: str
     text: Detokenizer | None = None
     constraint: TokenConstraint | None = None
-    reply: ReplyParser | None = None  # in chat, takes the place of `text`
+    constrained_from: int = 0  # The constraint forbids nothing before this many generated tokens.
+    reply: ReplyParser | None = None  # In chat, this takes the place of `text`.
     images: Sequence[PlacedImage] = ()
     cached_tokens: int | None = None  # how much of the prompt was reused; None until it first runs
     acceptance: Acceptance = field(default_factory=Acceptance)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kimi_k3_vl.chat.events import Text
 from kimi_k3_vl.chat.parser import ReplyParser
 from kimi_k3_vl.runner.request import NO_TOKEN, Request, Token
 
@@ -32,9 +33,12 @@ def append_token(request: Request, token: Token) -> Token:
 def _parse(reply: ReplyParser, token: Token) -> Token:
     """Adds what a token gives to a chat reply, which a stop string may end."""
     before = reply.reasoning_tokens
-    deltas = reply.push(token.id) if token.stop_reason is None else []
-    if token.finish_reason or reply.stopped:
-        deltas += reply.finish()
-        token = replace(token, finish_reason=reply.finish_reason(token.finish_reason == "length"))
-    text = "".join(delta.get("content", "") for delta in deltas)
-    return replace(token, text=text, deltas=deltas, is_reasoning=reply.reasoning_tokens > before)
+    events = reply.push(token.id) if token.stop_reason is None else []
+    if token.finish_reason or reply.stop_string:
+        events += reply.finish()
+        reason = reply.finish_reason(token.finish_reason == "length")
+        token = replace(
+            token, finish_reason=reason, stop_reason=reply.stop_string or token.stop_reason
+        )
+    text = "".join(event.text for event in events if isinstance(event, Text))
+    return replace(token, text=text, events=events, is_reasoning=reply.reasoning_tokens > before)

@@ -4,9 +4,9 @@ import json
 import numpy as np
 import pytest
 
-from kimi_k3_vl.chat.conversation import Conversation
 from kimi_k3_vl.chat.grammar.constraint import Grammars
-from kimi_k3_vl.chat.parser import ReplyParser, assemble
+from kimi_k3_vl.chat.openai_format import assemble, parse_conversation
+from kimi_k3_vl.chat.parser import ReplyParser
 from kimi_k3_vl.errors import RequestError
 from tests.chat.grammar.schemas import SCHEMAS, WHOLE_ONLY, holding
 from tests.chat.support import (
@@ -42,7 +42,7 @@ def grammars():
 
 
 def constrain(**fields):
-    return grammars().compile(Conversation.parse({"messages": [user()], **fields}))
+    return grammars().compile(parse_conversation({"messages": [user()], **fields}))
 
 
 def strictly(parameters, **fields):
@@ -253,7 +253,7 @@ def test_the_real_vocabulary_allows_calls_as_moonshot_tokenizes_them():
     schema = {"properties": {k: {"type": kind} for k, kind in kinds.items()}}
     schema["properties"] |= {"nil": {}, "obj": {}, "digits": {}}
     request = {"messages": [user()], "tools": [tool("shell", schema, strict=True)]}
-    constraint = Grammars(real_tokenizer(), 163840).compile(Conversation.parse(request))
+    constraint = Grammars(real_tokenizer(), 163840).compile(parse_conversation(request))
     for token in case["token_ids"][:-1]:
         assert constraint.allowed()[token]
         constraint.advance(token)

@@ -1,7 +1,7 @@
 import pytest
 from PIL import Image
 
-from kimi_k3_vl.chat.fields import Field
+from kimi_k3_vl.chat.conversation import Located
 from kimi_k3_vl.chat.images import inputs
 from kimi_k3_vl.chat.images.inputs import MultimodalInputs
 from kimi_k3_vl.chat.images.preprocess import Preprocessor
@@ -13,7 +13,7 @@ from tests.chat.support import data_url, image_bytes, png_declaring
 def album_of(*sources):
     multimodal = MultimodalInputs(Preprocessor(14, 65536, 512), ImageSources())
     for index, source in enumerate(sources):
-        multimodal.add(Field(source, f"images[{index}]"))
+        multimodal.add(Located(source, f"images[{index}]"))
     return multimodal
 
 

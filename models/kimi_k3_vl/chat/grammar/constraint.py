@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from packaging.version import Version
 
-from kimi_k3_vl.chat.conversation import Conversation, ResponseFormat, Tool
-from kimi_k3_vl.chat.fields import Field
+from kimi_k3_vl.chat.conversation import Conversation, Located, ResponseFormat, Tool
 from kimi_k3_vl.chat.grammar.rules import TEXT, Rules, literal
 from kimi_k3_vl.chat.grammar.schema import Inexpressible, for_compiler, measure, types_of
 from kimi_k3_vl.chat.markup import Markup
@@ -71,9 +70,7 @@ class Grammars:
 
     def compile(self, chat: Conversation) -> Constraint | None:
         """None if the request leaves the reply free."""
-        strict = any(tool.strict for tool in chat.callable_tools)
-        single = chat.callable_tools and not chat.parallel_calls
-        if not (chat.response_format or chat.tool_choice != "auto" or strict or single):
+        if not chat.is_constrained:
             return None
         _check_sizes(chat)
         with ThreadPoolExecutor(1) as pool:
@@ -96,13 +93,11 @@ class Grammars:
         calls = [rules.call(t.name, self._arguments(rules, t)) for t in chat.callable_tools]
         matcher = self._matcher(rules.grammar(_turn(rules, chat, content, calls)))
         if matcher.is_error():
-            raise Field(None, "tools").refusal(_summary(matcher.get_error()))
+            raise Located(None, "tools").refusal(_summary(matcher.get_error()))
         if content and chat.prefill:
             matcher.consume_tokens(self._tokenizer.encode(prefix, allow_control=False))
             if matcher.is_error():
-                raise chat.prefill.source["content"].refusal(
-                    "no reply that begins like this meets response_format"
-                )
+                raise chat.prefill.refusal("no reply that begins like this meets response_format")
         free = chat.first_channel == "think" or content is None
         return Constraint(matcher, self._load()[1], free)
 
@@ -122,7 +117,7 @@ class Grammars:
         schema = for_compiler(tool.parameters.value)
         self._check(tool.parameters, Rules.json, schema)
         if "object" not in types_of([schema]):
-            raise tool.parameters["type"].error("a tool's arguments are an object")
+            raise tool.parameters.refusal("a tool's arguments are an object")
         try:
             self._check(tool.parameters, Rules.typed_elements, schema)
             return rules.typed_elements(schema)
@@ -130,7 +125,7 @@ class Grammars:
             self._check(tool.parameters, Rules.json_element, schema)
             return rules.json_element(schema)
 
-    def _check(self, source: Field, form: Callable[..., str], schema: dict[str, Any]) -> None:
+    def _check(self, source: Located, form: Callable[..., str], schema: dict[str, Any]) -> None:
         """Compiles one schema alone, so that a refusal can say which."""
         from llguidance import LLMatcher
 

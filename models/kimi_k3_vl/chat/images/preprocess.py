@@ -3,12 +3,17 @@
 import io
 import math
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
+from kimi_k3_vl.chat.conversation import Located
+from kimi_k3_vl.chat.images.orientation import split_exif, upright, upright_size
 from kimi_k3_vl.config.vision import BOARD_GREY, BOARD_SQUARE, BOARD_WHITE
+from kimi_k3_vl.errors import RequestError
 
 MAX_PIXELS = 8192 * 8192
 MAX_SIDE = 65_535
@@ -19,8 +24,17 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DECODE_ERRORS = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
 
 
-class ImageError(ValueError):
+class ImageError(RequestError):
     """An image that cannot be used. The message reads on from the name of its field."""
+
+
+@contextmanager
+def blame(source: Located) -> Iterator[None]:
+    """Names the image's field in an ImageError."""
+    try:
+        yield
+    except ImageError as error:
+        raise source.refusal(str(error), error.cause) from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +53,9 @@ def open_image(source: bytes | Image.Image) -> Image.Image:
     try:
         image = source
         if isinstance(image, bytes):
-            image = Image.open(io.BytesIO(image), formats=_FORMATS)
+            data, exif = split_exif(image)
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            image.info.setdefault("exif", exif)
     except Image.DecompressionBombError:
         raise ImageError(f"the image has more than the limit of {MAX_PIXELS} pixels") from None
     except _DECODE_ERRORS:
@@ -71,12 +87,13 @@ class Preprocessor:
         return math.prod(math.ceil(side / token) for side in self.fitted_size(width, height))
 
     def prepare(self, image: Image.Image) -> Picture:
-        """The costly step: decode, shrink, flatten to RGB, pad and cut into patches."""
-        size = self.fitted_size(*image.size)
+        """The costly step: decode, turn, shrink, flatten to RGB, pad and cut into patches."""
+        size = self.fitted_size(*upright_size(image))
         try:
-            pixels = _rgb(_eight_bit(image).resize(size, Image.Resampling.BICUBIC))
+            pixels = _rgb(_eight_bit(upright(image)).resize(size, Image.Resampling.BICUBIC))
         except _DECODE_ERRORS as error:
-            raise ImageError(f"the image cannot be decoded: {error}") from None
+            cause = "the image cannot be decoded"
+            raise ImageError(f"{cause}: {error}", cause=cause) from None
         token = 2 * self.patch
         pixels = np.pad(pixels, ((0, -size[1] % token), (0, -size[0] % token), (0, 0)))
         grid = pixels.reshape(len(pixels) // self.patch, self.patch, -1, self.patch, 3)

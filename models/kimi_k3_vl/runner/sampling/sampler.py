@@ -192,7 +192,8 @@ def _is_adjusted(request: Request) -> bool:
     params = request.params
     penalties = params.repetition_penalty - 1, params.presence_penalty, params.frequency_penalty
     early = request.end_ids and request.num_generated < params.min_tokens
-    return any((*penalties, params.logit_bias, early, request.constraint))
+    near = request.num_generated + _RING >= request.constrained_from
+    return any((*penalties, params.logit_bias, early, near and request.constraint))
 
 
 def _adjust(scores: Tensor, turn: SamplingRow) -> None:

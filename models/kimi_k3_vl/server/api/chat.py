@@ -11,8 +11,8 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from kimi_k3_vl.chat.conversation import CONVERSATION_FIELDS, Conversation
-from kimi_k3_vl.chat.parser import assemble
+from kimi_k3_vl.chat.openai_format import CONVERSATION_FIELDS, assemble, delta, parse_conversation
+from kimi_k3_vl.chat.prompt import encode
 from kimi_k3_vl.chat.tokenizer import Tokenizer
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.runner.chat import DEFAULT_SAMPLING
@@ -48,7 +48,7 @@ async def create_chat_completion(service: Service, http: HttpRequest) -> Respons
     fields = await protocol.read_body(http)
     body, params = _read_settings(service, fields)
     service.thread.check_room()  # before the work of preparing
-    conversation = await asyncio.to_thread(Conversation.parse, fields)
+    conversation = await asyncio.to_thread(parse_conversation, fields)
     requests = await asyncio.to_thread(service.chats.prepare, conversation, params)
     tokenizer = service.thread.engine.tokenizer
     assert tokenizer
@@ -97,7 +97,8 @@ async def tokenize(service: Service, http: HttpRequest) -> Response:
 
 def _tokens(service: Service, prompt: Any, fields: dict[str, Any]) -> list[int]:
     if prompt is None:
-        return service.chats.tokenize(Conversation.parse(fields), MAX_TOKENIZED)[0]
+        measure = service.thread.engine.images.multimodal().add
+        return encode(parse_conversation(fields), service.chats.tokenizer, measure, _check_count)
     if not isinstance(prompt, str) or "messages" in fields:
         raise RequestError("prompt must be text, and cannot come with messages", "prompt")
     if not (tokenizer := service.thread.engine.tokenizer):
@@ -105,11 +106,15 @@ def _tokens(service: Service, prompt: Any, fields: dict[str, Any]) -> list[int]:
     tokens: list[int] = []
     for block in tokenizer.encode_blocks(prompt, allow_control=True):
         tokens += block
-        if len(tokens) > MAX_TOKENIZED:
-            raise RequestError(
-                f"prompt has more than the limit of {MAX_TOKENIZED} tokens", "prompt"
-            )
+        _check_count(len(tokens))
     return tokens
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_TOKENIZED:
+        raise RequestError(
+            f"the prompt has more than the limit of {MAX_TOKENIZED} tokens", "prompt"
+        )
 
 
 def _read_settings(service: Service, fields: dict[str, Any]) -> tuple[ChatBody, SamplingParams]:
@@ -145,17 +150,20 @@ class _Choice:
         self.completion_tokens = self.reasoning_tokens = 0
 
     def whole(self, tokens: list[Token]) -> dict[str, Any]:
-        message = self._empty | assemble(delta for token in tokens for delta in token.deltas)
+        message = self._empty | assemble(e for token in tokens for e in token.events)
         return self._shape(tokens[-1].finish_reason, message=message, **self._account(tokens))
 
     def opening(self) -> dict[str, Any]:
         return self._shape(None, delta=self._empty)
 
     def pieces(self, tokens: list[Token]) -> Iterator[dict[str, Any]]:
-        deltas, details = [d for token in tokens for d in token.deltas], self._account(tokens)
+        deltas, details = (
+            [delta(e) for token in tokens for e in token.events],
+            self._account(tokens),
+        )
         # Tokens inside a tag give no text, but a client may have asked for their details.
-        for delta in deltas or ([{"content": ""}] if details else []):
-            yield self._shape(None, delta=delta, **details)
+        for piece in deltas or ([{"content": ""}] if details else []):
+            yield self._shape(None, delta=piece, **details)
             details = {}
         if tokens[-1].finish_reason:
             yield self._shape(tokens[-1].finish_reason, delta={})
