@@ -18,7 +18,7 @@ RAW = json.loads((locate("demo-dspark") / "config.json").read_text())
         ({"hidden_size": "8", "head_dim": 3}, ['hidden_size is "8"; it must', "head_dim is 3; it"]),
         ({"vocab_size": None}, ["vocab_size is missing"]),
         ({"layer_types": ["linear"]}, ['layer_types is ["linear"]; only "full_attention" or']),
-        ({"rope_parameters": {"rope_type": "yarn"}}, ["rope_parameters.factor is missing; YaRN"]),
+        ({"rope_parameters": {"rope_type": "yarn"}}, ["rope_parameters.factor is missing"]),
         ({"rope_parameters": {"mscale": 1}}, ["rope_parameters.mscale is 1; only null"]),
         ({"dflash_config": {"target_layer_ids": [-1]}}, ["ids is [-1]; each item must be"]),
         ({"model_type": "k3_dspark"}, ["a drafter with MLA is not implemented"]),

@@ -66,6 +66,7 @@ def test_a_bare_off_is_a_mode_and_minus_one_is_an_unset_split():
         ("dtype: float16", "dtype is 'float16'"),
         ("- 1", "must hold `key: value` lines"),
         ("a: [", "not valid YAML"),
+        ("a: 1\nb:\n\tc: 2", r"not valid YAML at line 3, '\\tc: 2'"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_key_at_fault(tmp_path, text, message):

@@ -262,6 +262,12 @@ class _Loader(yaml.SafeLoader):
 def _parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark: Any = error.problem_mark or error.context_mark
+        line = mark.get_snippet(indent=0, max_length=160).split("\n")[0]
+        # The line is quoted with escapes, which show a tab or a no-break space for what it is.
+        place = f"line {mark.line + 1}, {line!r}"
+        raise ConfigError(f"{source} is not valid YAML at {place}: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
 

@@ -40,7 +40,9 @@ class Schema(BaseModel):
 
 
 def refusal(path: str, value: Any, rule: str) -> ConfigError:
-    return ConfigError(f"{path} is {'missing' if value is None else json.dumps(value)}; {rule}")
+    return ConfigError(
+        f"{path} is {'missing or null' if value is None else json.dumps(value)}; {rule}"
+    )
 
 
 def only(implemented: Any) -> AfterValidator:
