@@ -23,8 +23,8 @@ from torch import Tensor
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
+from kimi_k3_vl.bench.pipeline import deployment_for
 from kimi_k3_vl.bench.step import RankBench, Shape
-from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.distributed.exchange import OneShot
 from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mla import Mla
@@ -159,7 +159,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
     with torch.inference_mode():
-        times = measure(RankBench(args.target, ModelConfig.load(REAL_SIZE)))
+        times = measure(RankBench(deployment_for(args.target, REAL_SIZE)))
     if args.json:
         args.json.write_text(json.dumps(times, indent=1) + "\n")
 

@@ -11,7 +11,7 @@ import torch
 
 from kimi_k3_vl.bench import REAL_SIZE, timing
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.layers.attn_res import AttnResNorm, ResidualStream
+from kimi_k3_vl.layers.attn_res import AttnResNorm, AuxLayers, ResidualStream
 from kimi_k3_vl.ops.comm.lamport import Inbox
 
 FORMS = ("unfused", "per_token", "persistent")
@@ -20,7 +20,7 @@ FORMS = ("unfused", "per_token", "persistent")
 def updates(
     config: ModelConfig, blends: list[AttnResNorm], output: torch.Tensor, form: str
 ) -> None:
-    stream = ResidualStream(config, len(output), output)
+    stream = ResidualStream(config, AuxLayers(), len(output), output)
     stream.embedded.copy_(output)
     for blend in blends:
         stream.add(Inbox.of(output), blend, form)

@@ -11,8 +11,8 @@ import torch
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
+from kimi_k3_vl.bench.pipeline import deployment_for
 from kimi_k3_vl.bench.step import RankBench, Shape
-from kimi_k3_vl.config.model import ModelConfig
 
 
 def measure(bench: RankBench) -> float:
@@ -27,8 +27,10 @@ def measure(bench: RankBench) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=routing.TARGETS, default="tp16_moetp4ep4")
+    parser.add_argument("--pp", type=int, default=1, help="stages, of which the first is timed")
+    args = parser.parse_args()
     with torch.inference_mode():
-        bench = RankBench(parser.parse_args().target, ModelConfig.load(REAL_SIZE))
+        bench = RankBench(deployment_for(args.target, REAL_SIZE, args.pp))
         sys.exit(measure(bench) > 1.05)
 
 

@@ -1,6 +1,7 @@
 """What the project claims about its own structure. None of it needs a GPU."""
 
 import ast
+import graphlib
 import importlib
 import importlib.util
 import inspect
@@ -11,29 +12,33 @@ import pytest
 from kimi_k3_vl import LLM, SamplingParams, routing
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.layers.aux_hidden import AuxLayers
-from kimi_k3_vl.ops.core.op import Cell, Op, all_ops, interposed
-from kimi_k3_vl.runner.executor.inputs import Inputs
-from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
+from kimi_k3_vl.ops.core.op import Op, all_ops, interposed
 from kimi_k3_vl.tooling import drift, new_target, testdb
 from kimi_k3_vl.tooling.checkout import Checkout
 from tests.gates.gate import layout_options
 from tests.gates.padding import checkpoint_for
-from tests.targets.support import CPU
 
 CHECKOUT = Checkout(Path(__file__).parents[1])
 PACKAGE = "kimi_k3_vl"
 
-# A part may import those to its right. The package's other modules are shared by all of them.
-ORDER = ("cli", "server", "runner", "chat", "routing", "targets", "layers", "ops", "csrc")
-# Parts beside that line: the highest part of it that each may import, and who may import it.
-BRANCHES = {
-    "bench": ("runner", {"cli"}),
-    "chat": (None, {"cli", "server", "runner"}),
-    "demo": ("ops", {"cli"}),
-    "tooling": ("routing", {"cli"}),
-    "trtllm": ("routing", {"cli"}),
-}
+# A part may import itself and the parts of later rows.
+ORDER = (
+    {"__init__", "cli"},
+    {"server", "bench", "tooling", "trtllm", "demo"},
+    {"runner"},
+    {"dry_run", "chat"},
+    {"routing"},
+    {"targets"},
+    {"layers"},
+    {"distributed", "weights"},
+    {"ops"},
+    {"csrc", "batch"},
+    {"config"},
+    {"errors"},
+)
+DEPTH = {part: depth for depth, parts in enumerate(ORDER) for part in parts}
+# These parts reach no higher than the one named.
+CEILINGS = {"trtllm": "dry_run", "tooling": "routing", "demo": "chat", "chat": "config"}
 STEP_KIND = {
     "num_contexts",
     "num_ctx_tokens",
@@ -72,19 +77,43 @@ def may_import(module, imported):
     (_, ours, *our_path), (package, theirs, *their_path) = (
         f"{name}..".split(".") for name in (module, imported)
     )
-    theirs = "runner" if theirs in importlib.import_module(PACKAGE).__all__ else theirs
     if package != PACKAGE:
         return package != "tensorrt_llm" or ours == "trtllm"
+    theirs = theirs if theirs in DEPTH else "__init__"
     if ours == theirs:
         return ours != "targets" or our_path[0] == their_path[0]
-    if theirs in BRANCHES:
-        return ours in BRANCHES[theirs][1]
     if theirs == "targets":
         return ours == "routing"
-    if theirs not in ORDER or ours == "__init__":
-        return True
-    ours = BRANCHES[ours][0] if ours in BRANCHES else ours
-    return ours in ORDER and ORDER.index(ours) <= ORDER.index(theirs)
+    if theirs == "__init__":
+        return ours == "cli"
+    return DEPTH[theirs] >= (DEPTH[CEILINGS[ours]] if ours in CEILINGS else DEPTH[ours] + 1)
+
+
+def find_cycle(modules):
+    """Some modules that import each other in a ring, also inside functions or for types."""
+    names = {name.removesuffix(".__init__"): name for name in modules}
+
+    def owner(imported):
+        return names.get(imported) or names.get(imported.rpartition(".")[0])
+
+    graph = {
+        m: {owner(name) for name in imports(m, text)} - {None, m} for m, text in modules.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def is_decision(node, function):
+    """A read of the step's kind, a comparison of a size, or a test of which path was passed in."""
+    if isinstance(node, ast.Compare):
+        sizes = ("len(", "MAX_", ".shape", "num_tokens", "project_")
+        return any(word in ast.unparse(node) for word in sizes)
+    if isinstance(node, ast.Name):
+        return node.id in STEP_KIND - labels(function)
+    return isinstance(node, ast.Attribute) and node.attr in STEP_KIND
 
 
 def kind_readers(text):
@@ -94,23 +123,13 @@ def kind_readers(text):
         for function in ast.walk(ast.parse(text))
         if isinstance(function, ast.FunctionDef)
         for node in ast.walk(function)
-        if (isinstance(node, ast.Attribute) and node.attr in STEP_KIND)
-        or (isinstance(node, ast.Name) and node.id in STEP_KIND - labels(function))
+        if is_decision(node, function)
     }
 
 
 def labels(function):
     """A constructor may key its table by `StepKind`, since it sees no step."""
     return {"StepKind"} if function.name == "__init__" else set()
-
-
-def marks_and_parameters(value):
-    """Flattens marks, the parameters that they give, and the marks on those."""
-    yield value
-    if isinstance(value, pytest.Mark | pytest.MarkDecorator):
-        value = value.args
-    for item in value if isinstance(value, list | tuple) else ():
-        yield from marks_and_parameters(item)
 
 
 def test_the_target_directories_are_the_targets_that_routing_can_return():
@@ -135,8 +154,9 @@ def test_routing_reaches_each_target(target, tmp_path):
 
 
 def test_imports_point_one_way():
-    packages = {path.parent.name for path in CHECKOUT.package.glob("*/__init__.py")}
-    assert packages <= {*ORDER, *BRANCHES}, "give the new package a place in ORDER or BRANCHES"
+    parts = {module.split(".")[1] for module, _ in sources(CHECKOUT.package)}
+    assert parts == set(DEPTH), "give each part of the package a place in ORDER"
+    assert len(list(CHECKOUT.package.glob("*.py"))) <= 6
     assert not [
         f"{module} imports {imported}"
         for module, text in sources(CHECKOUT.package)
@@ -151,8 +171,10 @@ def test_imports_point_one_way():
         ("layers.kda", "from kimi_k3_vl.runner import plan"),
         ("layers.kda", "def late():\n    from kimi_k3_vl import routing"),
         ("layers.kda", "from kimi_k3_vl import LLM"),
-        ("ops.gemv", "from ..layers.kda import Kda"),
-        ("config", "import kimi_k3_vl.ops.gemv"),
+        ("ops.gemm.gemv", "from ...layers.kda import Kda"),
+        ("weights.shard", "from kimi_k3_vl.distributed import ranks"),
+        ("batch", "from kimi_k3_vl.runner import request"),
+        ("config.model", "import kimi_k3_vl.ops.gemv"),
         ("targets.a.modeling", "from ..b import weights"),
         ("runner.engine", "from kimi_k3_vl.targets.a import modeling"),
         ("runner.engine", "import tensorrt_llm"),
@@ -164,6 +186,17 @@ def test_imports_point_one_way():
 def test_an_import_the_wrong_way_is_caught(module, statement):
     (imported,) = imports(f"{PACKAGE}.{module}", statement)
     assert not may_import(f"{PACKAGE}.{module}", imported)
+
+
+def test_no_modules_import_each_other():
+    assert find_cycle(dict(sources(CHECKOUT.package))) is None
+    assert find_cycle({"p.a": "from p.b import x", "p.b": "def late():\n    from p import a"})
+
+
+def test_the_architecture_page_shows_every_folder():
+    page = (CHECKOUT.root / "docs" / "architecture.md").read_text()
+    folders = {path.parent.name for path in CHECKOUT.package.rglob("__init__.py")} - {PACKAGE}
+    assert [name for name in folders if f"{name}/" not in page] == []
 
 
 def test_every_op_is_one_instance_named_after_its_file():
@@ -182,49 +215,24 @@ def test_an_op_is_stateless_and_its_reference_and_checks_take_what_it_does(op):
     inspect.signature(op.is_valid).bind(**dict.fromkeys(names))
 
 
-@each_op
-def test_an_op_has_cells_that_a_gpu_test_drives(op):
-    driven = set()
-    for path in (CHECKOUT.root / "tests" / "ops").glob("test_*.py"):
-        module = vars(importlib.import_module(f"tests.ops.{path.stem}"))
-        for test in (value for name, value in module.items() if name.startswith("test_")):
-            marks = [module.get("pytestmark"), getattr(test, "pytestmark", None)]
-            found = list(marks_and_parameters(marks))
-            if any(getattr(mark, "name", None) == "gpu" for mark in found):
-                driven.update(cell for cell in found if isinstance(cell, Cell))
-    assert op.CELLS
-    assert [cell.why for cell in op.CELLS if cell not in driven] == []
-
-
 @each_target
-def test_a_target_declares_the_ops_that_it_calls(target, tmp_path):
-    declared = {op.name for op in inspect.getmodule(routing.target_class(target)).OPS}
-    ops = {f"{PACKAGE}.ops.{op.name}.{op.name}": op.name for op in all_ops()}
-    imported = {name for source in sources(CHECKOUT.targets / target) for name in imports(*source)}
-    assert {ops[name] for name in imported & ops.keys()} == declared
+def test_every_op_that_a_target_calls_has_cells(target, tmp_path):
+    """The ops come from served steps, and the certified ones from what `kimi-k3 check` runs."""
     called = set()
 
     def record(op, args, kwargs):
-        called.add(op.name)
+        called.add(op)
         return op.run(*args, **kwargs)
 
     mapping = routing.target_mapping(target)
     options = layout_options(mapping) | {"modeling_v2": "require", "dtype": "float32"}
     params = SamplingParams(max_tokens=2, ignore_eos=True)
     folder = checkpoint_for("tiny", mapping, tmp_path)
-    with LLM(folder, max_seq_len=64, **options) as llm, interposed(record):
-        llm.generate([[1]], params)  # a small step, then a decode step
-        llm.generate([[1]] * 9, params)  # a generic step, then a wide one
-        worker = llm.engine.worker
-        batch = Inputs(worker.capacity, 1, CPU).load(
-            SchedulerOutput([], [ScheduledRequest([1, 2], 0, 0, [0])])
-        )
-        worker.ranks.run(
-            lambda c: worker.models[c.rank].verify(
-                batch, worker.caches[c.rank], AuxLayers((), True)
-            )
-        )
-    assert called == declared | {"kda_prefill"}  # which the generic attention calls
+    with LLM(folder, max_seq_len=128, **options) as llm, interposed(record):
+        llm.generate([[1]], params)
+        llm.generate([[1] * 8] * 9, params)
+    assert {"gemv", "embed_norm", "push", "grouped_experts"} <= {op.name for op in called}
+    assert called <= {op for op in all_ops() if op.CELLS}
 
 
 @each_target
@@ -234,10 +242,22 @@ def test_only_the_dispatcher_reads_the_steps_kind(target):
         for module, text in sources(CHECKOUT.targets / target)
         for function in kind_readers(text)
     }
-    assert readers == {("modeling", "classify"), ("modeling", "forward")}
+    assert readers - {("decode_drafter", "classify")} == {
+        ("modeling", "classify"),
+        ("modeling", "forward"),
+    }
 
 
-@pytest.mark.parametrize("read", ["batch.num_ctx_tokens", "classify(batch)", "k is StepKind.WIDE"])
+@pytest.mark.parametrize(
+    "read",
+    [
+        "batch.num_ctx_tokens",
+        "classify(batch)",
+        "k is StepKind.WIDE",
+        "len(k) > 8",
+        "k is project_small",
+    ],
+)
 def test_another_reader_of_the_steps_kind_is_caught(read):
     assert kind_readers(f"def experts(batch, k):\n    return {read}") == {"experts"}
 

@@ -1,7 +1,8 @@
 """What a host hands the model at each step. Caches are in TensorRT-LLM's layouts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
@@ -12,6 +13,24 @@ class ImageRows:
 
     rows: Tensor  # int64 [n]
     embeddings: Tensor  # [n, hidden]
+
+
+class Attention(Protocol):
+    """A KDA or MLA layer. `attend` takes its projections, a batch and a cache, and gives the input
+    of `out_proj`."""
+
+    out_proj: Tensor
+
+    @property
+    def attend(self) -> Callable[..., Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Marks a batch that a host captures for any step of at most its tokens."""
+
+    real_rows: Tensor  # int32 [1]: later rows go to no expert
+    attend: Callable[..., Tensor]  # The host runs attention itself, between pieces of its graph.
 
 
 @dataclass(frozen=True)
@@ -33,6 +52,17 @@ class Batch:
     # KDA states to keep from inside this step, as (context request, its new tokens before the
     # snapshot, slot). A request takes at most two, and no other request of the step has the slot.
     snapshots: tuple[tuple[int, int, int], ...] = ()
+    padding: Padding | None = None
+
+    @property
+    def real_rows(self) -> Tensor | None:
+        return self.padding.real_rows if self.padding else None
+
+    def attend(self, layer: Attention, cache: "KdaCache | MlaCache", *inputs: Tensor) -> Tensor:
+        """Every attention over a prompt goes through here, so that a capture can break at it."""
+        if self.padding:
+            return self.padding.attend(layer, cache, *inputs)
+        return layer.attend(*inputs, self, cache)
 
     @property
     def num_tokens(self) -> int:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,8 +19,10 @@ BF16_NEAR_TIE = 0.4  # the oracle itself, in bf16, departs from its greedy ids a
 
 
 def check(target, case, dtype, scratch, mpi=False):
-    """Prefill takes the generic path, and the steps after it the target's decode path."""
+    """Prefill takes the generic path, and the steps after it the target's decode path. In one
+    process, a target of fewer than 16 ranks runs as two pipeline stages."""
     mapping = routing.target_mapping(target)
+    mapping = replace(mapping, pp_size=2 if mapping.tp_size < 16 and not mpi else 1)
     options = {"modeling_v2": "require", "dtype": dtype}
     assert check_mapping(mapping, case, options, scratch, mpi) == target
 
@@ -47,6 +50,7 @@ def check_mapping(mapping, case, options, scratch, mpi):
 def layout_options(mapping):
     return {
         "tensor_parallel_size": mapping.tp_size,
+        "pipeline_parallel_size": mapping.pp_size,
         "moe_tensor_parallel_size": mapping.moe_tp_size,
         "moe_expert_parallel_size": mapping.moe_ep_size,
     }

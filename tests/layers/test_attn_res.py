@@ -7,7 +7,7 @@ import torch
 
 from kimi_k3_vl.config import environment
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.layers.attn_res import AttnResNorm, ResidualStream, fusion
+from kimi_k3_vl.layers.attn_res import AttnResNorm, AuxLayers, ResidualStream, fusion
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from tests import oracle
 
@@ -66,7 +66,7 @@ def test_every_form_keeps_the_same_prefix_and_follows_the_formula(with_variables
     query, norm = torch.randn(2, hidden, generator=generator).to(device)
     blends = [AttnResNorm(query / 85, norm.bfloat16(), opens_block=i % 2 == 1) for i in range(5)]
     for form in (with_variables({}).form(rows), "unfused", "per_token", "persistent"):
-        stream, frozen, prefix = ResidualStream(config, rows, embedded), [embedded], 0
+        stream, frozen, prefix = ResidualStream(config, AuxLayers(), rows, embedded), [embedded], 0
         stream.embedded.copy_(embedded)
         for output, blend in zip(outputs, blends, strict=True):
             got, prefix = stream.add(Inbox.of(output), blend, form), prefix + output

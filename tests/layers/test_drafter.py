@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from kimi_k3_vl.batch import Batch
 from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.distributed.backends.in_process import InProcessRanks
-from kimi_k3_vl.layers.drafter import Drafter, cache_shape
+from kimi_k3_vl.layers.drafter import Drafter
 from kimi_k3_vl.ops.comm.lamport import share_of
 from kimi_k3_vl.ops.spec.accept import accept
 from kimi_k3_vl.ops.spec.draft_paging import DraftCache, DraftRows
@@ -36,8 +36,8 @@ def run_rank(drafter_class, case, comm, device, dtype):
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     class Watched(drafter_class):
-        def context(self, features):
-            got["context"] = super().context(features)
+        def context(self, *arguments):
+            got["context"] = super().context(*arguments)
             return got["context"]
 
         def block(self, *arguments):
@@ -51,7 +51,8 @@ def run_rank(drafter_class, case, comm, device, dtype):
 
     embedding, head = want["embed_tokens"].to(dtype), mine(want["lm_head"], 0).to(dtype)
     drafter = Watched(config, open_drafter(config, None), comm, embedding, head, 1)
-    pages = head.new_full((3, *cache_shape(config, comm.size)), torch.nan)
+    page = len(config.windows), config.local_heads(comm.size)[1], 2, 64, config.head_dim
+    pages = head.new_full((3, *page), torch.nan)
     cache, table, length, cycles = DraftCache(pages, 2), ints([4, 2]), 0, []
     for cycle in (f"cycle{index}" for index in range(3)):
         got, features = {"logits": [], "base_logits": []}, want[f"{cycle}.aux"].to(dtype)

@@ -11,7 +11,7 @@ from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.config.deployment import Mapping
 from kimi_k3_vl.distributed import sequence_parallel
 from kimi_k3_vl.layers import mla, moe
-from kimi_k3_vl.layers.aux_hidden import AuxLayers
+from kimi_k3_vl.layers.attn_res import AuxLayers
 from kimi_k3_vl.ops.core.op import RandomInputs
 from kimi_k3_vl.ops.kda.kda_decode import kda_decode
 from kimi_k3_vl.ops.kda.kda_prefill import Span, kda_prefill
@@ -63,17 +63,14 @@ def test_every_chunking_keeps_the_oracles_limits_in_bf16(target, monkeypatch):
 def outputs_of_a_mixed_step(cluster):
     contexts = [prompt_plan("tiny", 0, 9 + 92 * i, i).contexts[0] for i in range(2)]
     cluster.step(prompt_plan("tiny", 0, 5, 2))
-    batch = cluster.inputs.load(SchedulerOutput(contexts, prompt_plan("tiny", 5, 6, 2).contexts))
-    taps = AuxLayers((0, 2), mixture=True)
-    each = cluster.ranks.run(
-        lambda comm: cluster.models[comm.rank].verify(batch, cluster.caches[comm.rank], taps)
-    )
-    return [tensor for scores in each for tensor in (scores.logits, scores.features)]
+    plan = SchedulerOutput(contexts, prompt_plan("tiny", 5, 6, 2).contexts)
+    batch, outputs = cluster.forward(plan, AuxLayers((0, 2), mixture=True))
+    return [*cluster.logits(batch, outputs), *(each.aux_hidden for each in outputs.values())]
 
 
 def test_writing_into_consumed_storage_changes_no_bit():
     def with_storage_of_its_own(sublayer):
-        return lambda x, *rest, out: out.copy_(sublayer(x.clone(), *rest))
+        return lambda x, *rest, out, **_: out.copy_(sublayer(x.clone(), *rest))
 
     cluster = Cluster.of_oracle("tiny", Mapping(4), mode="off")
     reusing = outputs_of_a_mixed_step(cluster)

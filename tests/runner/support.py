@@ -1,18 +1,20 @@
 """What the tests of the runner and the server share."""
 
 import math
-from types import SimpleNamespace
+from functools import partial
 
 import torch
 
 from kimi_k3_vl import LLM, SamplingParams
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.layers.drafter import Drafter
+from kimi_k3_vl.runner.executor.last_stage import Sampling
 from kimi_k3_vl.runner.request import Request
+from kimi_k3_vl.runner.sampling.sampler import choose
 from kimi_k3_vl.runner.scheduler.output import RESERVED
 from tests import oracle
 
-TARGETS = {"tp16_moetp4ep4": (4, 4), "tp16_moetp16ep1": (16, 1)}
+TARGETS = {"tp16_moetp4ep4": (4, 4), "tp16_moetp16ep1": (16, 1), "tp8_moetp8ep1": (8, 1)}
 SMALL_CACHE = {"max_batch_size": 4, "max_seq_len": 192}
 
 
@@ -20,7 +22,7 @@ def target_options(name):
     moe_tp, moe_ep = TARGETS[name]
     return {
         "modeling_v2": "require",
-        "tensor_parallel_size": 16,
+        "tensor_parallel_size": moe_tp * moe_ep,
         "moe_tensor_parallel_size": moe_tp,
         "moe_expert_parallel_size": moe_ep,
     }
@@ -100,33 +102,49 @@ def assert_all_free(scheduler, capacity):
 
 
 def record_plans(engine):
-    """Grows by each plan that is run."""
-    plans, run = [], engine.worker.run
-    engine.worker.run = lambda plan: plans.append(plan) or run(plan)
+    """Grows by each step that is submitted."""
+    plans, submit = [], engine.worker.submit
+    engine.worker.submit = lambda plan, *rest: plans.append(plan) or submit(plan, *rest)
     return plans
 
 
-def fake_graph(worker, plan):
+def logits_of(worker, plan):
+    """Runs a step without a scheduler."""
+    output = worker.execute(plan, None, Sampling(lambda logits, _: choose(logits, [])))
+    return output.choice.logits[: len(plan.rows)].clone()
+
+
+class FakeGraphs:
     """For a CPU. A replay runs the batch that was captured, from the same buffers."""
-    batch = worker._inputs.load(plan, whole_table=True)
 
-    class Captured:
-        def __iter__(self):
-            stages = worker._stages(plan.cycle, batch)
-            return ((SimpleNamespace(replay=lambda: None), result) for result in stages)
+    def __init__(self):
+        self.work = {}
 
-    worker.graphs._captured[plan.cycle, len(plan.generations)] = Captured()
+    def sizes(self, kind):
+        return sorted(size for each, size in self.work if each == kind)
+
+    def replay(self, kind, size):
+        return self.work[kind, size]()
+
+
+def fake_graph(worker, plan):
+    for stage in worker.stages:
+        stage.graphs = stage.graphs or FakeGraphs()
+        batch = stage.inputs.load(plan, whole_table=True)
+        stage.graphs.work[stage._kind(plan), len(plan.generations)] = partial(
+            stage._eager, plan, batch
+        )
 
 
 def request_memory(worker):
     """Views of every slot and page of every rank, except the reserved ones."""
-    for caches in worker.caches.values():
+    for caches in (each for stage in worker.stages for each in stage.caches.values()):
         for cache in caches:
             if isinstance(cache, KdaCache):
                 yield from (cache.state[RESERVED + 1 :], cache.conv[RESERVED + 1 :])
             elif cache.page_offset == 0:
                 yield cache.pages.unflatten(0, (1 + worker.capacity.pages, -1))[RESERVED + 1 :]
-        if worker.spec_decoder:
+        if caches.draft.pages.numel():
             yield caches.draft.pages[RESERVED + 1 :]
 
 

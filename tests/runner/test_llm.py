@@ -31,7 +31,7 @@ def test_any_chunking_gives_the_oracles_logits_and_final_state(chunk):
     with fp32_llm(max_num_tokens=chunk, max_batch_size=1) as llm:
         assert_continues_as_the_oracle(llm.generate(LONG, greedy(1)).outputs[0], "tiny", "long")
         want = WANT["long.kda_state"]
-        state = llm.engine.worker.caches[0][0].state[1, : len(want)]
+        state = llm.engine.worker.last.caches[0][0].state[1, : len(want)]
         oracle.assert_rows_within(state.flatten(1), want.flatten(1), oracle.FP32_LIMIT)
 
 
@@ -162,7 +162,7 @@ def test_dummy_weights_need_only_a_config_and_the_log_says_what_runs(caplog):
 
 def test_an_engine_refuses_work_after_a_failed_step_and_after_shutdown():
     with fp32_llm(tensor_parallel_size=2) as llm:
-        llm.engine.worker.models[1].forward = lambda batch, caches: 1 / 0
+        llm.engine.worker.last.models[1].forward = lambda *_: 1 / 0
         with pytest.raises(ZeroDivisionError, match="rank 1"):
             llm.generate(SHORT)
         with pytest.raises(GenerationError, match="failed in an earlier step"):

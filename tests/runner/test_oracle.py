@@ -32,8 +32,10 @@ def test_chunked_and_mixed_batches_on_memory_full_of_nan_match_the_oracle(llm, c
 def test_a_first_chunk_of_one_token_starts_from_zero_and_padding_touches_nothing(llm, case):
     worker, ids = llm.engine.worker, prompt_ids(case, "short")
     support.fill_with_nan(worker)
-    first = worker.run(SchedulerOutput([ScheduledRequest(ids[:1], 0, 2, [2])], []))
-    second = worker.run(SchedulerOutput([], [ScheduledRequest(ids[1:2], 1, 2, [2])]).padded(3))
+    first = support.logits_of(worker, SchedulerOutput([ScheduledRequest(ids[:1], 0, 2, [2])], []))
+    second = support.logits_of(
+        worker, SchedulerOutput([], [ScheduledRequest(ids[1:2], 1, 2, [2])]).padded(3)
+    )
     want = oracle.expected(case)["short.logits"]
     oracle.assert_rows_within(first[0], want[0], oracle.FP32_LIMIT)
     oracle.assert_rows_within(second[0], want[1], oracle.FP32_LIMIT)

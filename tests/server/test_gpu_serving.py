@@ -119,14 +119,16 @@ def test_no_reference_runs_in_a_decode_step(engine, monkeypatch, replays):
         raise AssertionError("a reference ran")
 
     worker, ids = engine.worker, support.prompt_ids(CASE, "short")
-    worker.run(SchedulerOutput([ScheduledRequest(ids[:10], 0, 1, [1])], []))
+    support.logits_of(worker, SchedulerOutput([ScheduledRequest(ids[:10], 0, 1, [1])], []))
     ops = all_ops()
     assert len(ops) >= len(KERNELS)
     for op in ops:
         monkeypatch.setattr(type(op), "reference", refuse)
     # A replay runs no Python, so this takes the step as the capture did.
-    monkeypatch.setattr(worker.graphs, "replay", lambda plan: None)
-    logits = worker.run(SchedulerOutput([], [ScheduledRequest(ids[10:11], 10, 1, [1])]))
+    monkeypatch.setattr(worker.last, "graphs", None)
+    logits = support.logits_of(
+        worker, SchedulerOutput([], [ScheduledRequest(ids[10:11], 10, 1, [1])])
+    )
     assert not replays
     oracle.assert_rows_within(logits[0], WANT["short.logits"][10], 0.03)
 
@@ -134,10 +136,16 @@ def test_no_reference_runs_in_a_decode_step(engine, monkeypatch, replays):
 def test_a_graphs_padding_rows_touch_no_state_of_any_request(engine, replays):
     worker, ids = engine.worker, support.prompt_ids(CASE, "short")
     support.fill_with_nan(worker)
-    rows = [worker.run(SchedulerOutput([ScheduledRequest(ids[:1], 0, 2, [2])], []))[0].clone()]
+    rows = [
+        support.logits_of(worker, SchedulerOutput([ScheduledRequest(ids[:1], 0, 2, [2])], []))[
+            0
+        ].clone()
+    ]
     for cached in range(1, len(ids)):
         plan = SchedulerOutput([], [ScheduledRequest([ids[cached]], cached, 2, [2])])
-        rows.append(worker.run(plan.padded(2))[0].clone())  # the graph of 4 adds two more
+        rows.append(
+            support.logits_of(worker, plan.padded(2))[0].clone()
+        )  # the graph of 4 adds two more
     assert len(replays) == len(ids) - 1
     oracle.assert_rows_within(torch.stack(rows), WANT["short.logits"], 0.03, median=0.02)
     support.assert_only_written(worker, 2)

@@ -26,8 +26,8 @@ def start(tmp_path, monkeypatch):
 @contextmanager
 def held(engine):
     """Steps wait until the block ends."""
-    gate, run = threading.Event(), engine.worker.run
-    engine.worker.run = lambda plan: gate.wait() and run(plan)
+    gate, run = threading.Event(), engine.worker.execute
+    engine.worker.execute = lambda *arguments: gate.wait() and run(*arguments)
     try:
         yield
     finally:
@@ -74,7 +74,7 @@ def test_a_failed_step_ends_the_open_requests_and_fails_the_health_check(start):
     with serving(engine) as client:
         with held(engine):
             streams = [opened(client) for _ in range(2)]
-            engine.worker.models[0].forward = lambda batch, caches: 1 / 0
+            engine.worker.last.models[0].forward = lambda *_: 1 / 0
         assert all(b"the engine failed: division" in response.read() for response in streams)
         for response in (client.get("/health"), client.post("/v1/completions", json=ENDLESS)):
             assert response.status_code == 503 and "division" in response.text

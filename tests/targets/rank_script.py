@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.distributed import peer_memory
-from kimi_k3_vl.distributed.backends import mpi
+from kimi_k3_vl.distributed.backends import mpi, mpi_world, nccl
+from kimi_k3_vl.distributed.context import ParallelContext
 from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
@@ -20,8 +21,10 @@ LATE_RANK = 5
 def through_gloo(world):
     """The NCCL communicator's own code, on the one backend that needs no GPU a rank."""
     start = dist.init_process_group
-    dist.init_process_group = lambda _, device_id, **options: start("gloo", **options)
-    return mpi._NcclCommunicator(world, CPU), "tiny", CPU
+    dist.init_process_group = lambda _, **options: start("gloo", **options)
+    nccl.start(world)
+    context = ParallelContext(routing.target_mapping("tp16_moetp4ep4"), world.rank)
+    return nccl.NcclCommunicator(context, CPU, world.allgather), "tiny", CPU
 
 
 def through_ipc(world):
@@ -34,7 +37,7 @@ def through_ipc(world):
 
 
 def main(way):
-    world = mpi.World()
+    world = mpi_world.World()
     with world.together(), torch.no_grad():
         comm, case, device = {"gloo": through_gloo, "ipc": through_ipc}[way](world)
         ranks = types.SimpleNamespace(device=device, run=lambda work: [work(comm)])

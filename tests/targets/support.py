@@ -3,13 +3,14 @@
 import torch
 
 from kimi_k3_vl import routing
+from kimi_k3_vl.config.cache import CacheSpec
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.distributed.backends.in_process import InProcessRanks
 from kimi_k3_vl.ops.core.launch import arch_of
 from kimi_k3_vl.runner.executor.inputs import Inputs
-from kimi_k3_vl.runner.memory.caches import CacheLayout
-from kimi_k3_vl.runner.scheduler.output import Capacity, ScheduledRequest, SchedulerOutput
+from kimi_k3_vl.runner.memory.caches import LayerCaches
+from kimi_k3_vl.runner.scheduler.output import Capacity, Drafting, ScheduledRequest, SchedulerOutput
 from kimi_k3_vl.weights.checkpoint import Checkpoint
 from tests import oracle
 
@@ -17,17 +18,25 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 class Cluster:
+    """`models`, `caches` and `inputs` are the first stage's."""
+
     def __init__(
         self, deployment, weights, device=CPU, requests=9, mode="require", peers=True, ranks=None
     ):
-        model_class, layout = routing.resolve(deployment, mode), CacheLayout(deployment)
-        capacity = Capacity(requests, 3 * requests, 192, 1024)
+        model_class = routing.resolve(deployment, mode)
+        capacity = Capacity(requests, 3 * requests, 192, 1024, drafting=Drafting(9, 9, 2))
         self.ranks = ranks or InProcessRanks(deployment.mapping.tp_size, device, peers)
-        self.models = dict(
-            self.ranks.run(lambda comm: (comm.rank, model_class(deployment, weights, comm, device)))
-        )
-        self.caches = {rank: layout.allocate(capacity, device) for rank in self.models}
-        self.inputs = Inputs(capacity, layout.page_stride, device)
+
+        def load(stage):
+            def build(comm):
+                return comm.rank, model_class(deployment, weights, comm, device, stage.index)
+
+            models, spec = dict(self.ranks.run(build)), CacheSpec.of(deployment, stage)
+            caches = {rank: LayerCaches(spec, capacity, device) for rank in models}
+            return models, caches, Inputs(capacity, spec.page_stride, device)
+
+        self.stages = list(map(load, deployment.stages))
+        self.models, self.caches, self.inputs = self.stages[0]
 
     @classmethod
     def of_oracle(cls, case, mapping, device=CPU, dtype=None, **options):
@@ -38,12 +47,28 @@ class Cluster:
         )
         return cls(deployment, Checkpoint(folder, config), device, **options)
 
-    def forward(self, batch):
-        return self.ranks.run(lambda c: self.models[c.rank].forward(batch, self.caches[c.rank]))
+    def forward(self, plan, aux_layers=None):
+        """The last stage's batch, and the output of each of its ranks."""
+        outputs = {}
+        for models, caches, inputs in self.stages:
+            batch = inputs.load(plan)
+            verified = batch.verifies * (batch.num_tokens - batch.num_ctx_tokens)
+
+            def work(comm, models=models, caches=caches, batch=batch, verified=verified):
+                model, before = models[comm.rank], outputs.get(comm.rank)
+                model.aux_layers = aux_layers or model.aux_layers
+                own = caches[comm.rank].recording(verified)
+                outputs[comm.rank] = model.forward(batch, own, before and before.hidden)
+
+            self.ranks.run(work)
+        return batch, outputs
+
+    def logits(self, batch, outputs):
+        return self.ranks.run(lambda comm: outputs[comm.rank].logits(batch))
 
     def step(self, plan):
         """The logits, which must have the same bytes on every rank."""
-        first, *others = self.forward(self.inputs.load(plan))
+        first, *others = self.logits(*self.forward(plan))
         assert all(torch.equal(first.view(torch.int32), x.view(torch.int32)) for x in others)
         return first
 
@@ -71,5 +96,5 @@ def every_kind_of_step(case):
 def assert_matches_oracle(cluster, case):
     on_gpu = cluster.ranks.device.type == "cuda"
     for _, plan, want in every_kind_of_step(case):
-        capacity = (0.03, 0.02) if on_gpu else (oracle.FP32_LIMIT,)
-        oracle.assert_rows_within(cluster.step(plan), want, *capacity)
+        limits = (0.03, 0.02) if on_gpu else (oracle.FP32_LIMIT,)
+        oracle.assert_rows_within(cluster.step(plan), want, *limits)

@@ -11,7 +11,6 @@ from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.config.deployment import Deployment, Mapping
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.layers import mla
-from kimi_k3_vl.layers import model as generic
 from kimi_k3_vl.ops.core.check import references
 from kimi_k3_vl.ops.core.launch import arch_of
 from kimi_k3_vl.ops.core.op import interposed
@@ -47,7 +46,9 @@ def plans():
 
 def run_target(name, device):
     """Its logits, and the experts that each rank 0 call chose."""
-    deployment = Deployment(CONFIG, routing.target_mapping(name), arch_of(device))
+    mapping = routing.target_mapping(name)
+    mapping = dataclasses.replace(mapping, pp_size=16 // mapping.tp_size)
+    deployment = Deployment(CONFIG, mapping, arch_of(device))
     cluster = Cluster(deployment, SyntheticWeights(CONFIG), device, requests=REQUESTS)
     chosen = []
 
@@ -87,7 +88,6 @@ def test_both_targets_agree_with_the_unsharded_references(monkeypatch):
         release()
         results[name] = run_target(name, device)
     release()
-    monkeypatch.setattr(generic, "load_kernels", lambda *_: None)
     monkeypatch.setattr(mla, "_GPU_FLASH", attention_in_fp32)
     unsharded = Deployment(CONFIG, Mapping(), "cpu", dtype="float32")
     cluster = Cluster(unsharded, SyntheticWeights(CONFIG), device, requests=REQUESTS, mode="off")

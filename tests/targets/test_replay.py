@@ -10,10 +10,13 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.bench import REAL_SIZE, timing
 from kimi_k3_vl.bench.step import RankBench, Shape
+from kimi_k3_vl.config import machine
+from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.ops.core import launch
 from kimi_k3_vl.ops.gemm import gemv
 from kimi_k3_vl.ops.moe import experts
+from kimi_k3_vl.runner.executor.inputs import Inputs
 
 pytestmark = pytest.mark.gpu
 
@@ -24,16 +27,21 @@ TARGET, REPLAYS = "tp16_moetp16ep1", 30
 
 @pytest.fixture(scope="module")
 def bench():
-    return RankBench(TARGET, CONFIG)
+    return RankBench(Deployment(CONFIG, routing.target_mapping(TARGET), machine.local_arch()))
+
+
+def inputs(bench, shape):
+    plan, capacity = bench.plan(shape)
+    return Inputs(capacity, bench.spec.page_stride, bench.device).load(plan), bench.caches(capacity)
 
 
 def replayed(bench, requests):
     """The logits of successive replays, each of which moves the recurrent state on."""
-    batch, caches = bench.inputs(Shape(requests, context=200))
-    bench.model.forward(batch, caches)
+    batch, caches = inputs(bench, Shape(requests, context=200))
+    bench.model.forward(batch, caches).logits(batch)
     graph, history = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
-        logits = bench.model.forward(batch, caches)
+        logits = bench.model.forward(batch, caches).logits(batch)
     for _ in range(REPLAYS):
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         graph.replay()
@@ -74,16 +82,16 @@ def test_the_benchmarks_check_passes_and_catches_a_wrong_kernel(bench, monkeypat
 )
 def test_thousands_of_replays_from_one_state_give_the_same_bits(bench, shape, replays):
     """Without `fence_refill`, one step of 8 requests in a hundred differs."""
-    batch, caches = bench.inputs(Shape.parse(shape, 0, CONFIG))
+    batch, caches = inputs(bench, Shape.parse(shape, 0, CONFIG))
     pools = [pool for c in caches if isinstance(c, KdaCache) for pool in (c.conv, c.state)]
     start = [pool.clone() for pool in pools]
-    want = bench.model.forward(batch, caches)
+    want = bench.model.forward(batch, caches).logits(batch)
     differing = torch.zeros((), dtype=torch.int64, device=want.device)
 
     def step():
         for pool, content in zip(pools, start, strict=True):
             pool.copy_(content)
-        differing.add_((bench.model.forward(batch, caches) != want).any())
+        differing.add_((bench.model.forward(batch, caches).logits(batch) != want).any())
 
     replay = timing.captured(step)
     for _ in range(replays):

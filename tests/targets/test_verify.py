@@ -6,7 +6,7 @@ import torch
 from kimi_k3_vl import routing
 from kimi_k3_vl.batch import KdaCache
 from kimi_k3_vl.config.deployment import Mapping
-from kimi_k3_vl.layers.aux_hidden import AuxLayers
+from kimi_k3_vl.layers.attn_res import AuxLayers
 from kimi_k3_vl.ops.core.maths import rms_norm
 from kimi_k3_vl.ops.core.op import interposed
 from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
@@ -26,19 +26,13 @@ each_model = pytest.mark.parametrize(
 
 
 def verify(cluster, plan, taps=NO_TAPS, kept=None):
-    """The whole logits and rank 0's features. Commits `kept` rows of each generation."""
-    batch = cluster.inputs.load(plan)
-
-    def work(comm):
-        model, caches = cluster.models[comm.rank], cluster.caches[comm.rank]
-        scores = model.verify(batch, caches, taps)
-        if kept:
-            model.commit(scores, batch, caches, batch.kv_lens.new_tensor(kept))
-        return scores
-
-    scores = cluster.ranks.run(work)
-    logits = torch.cat([each.logits for each in scores], 1)
-    return logits[:, : cluster.models[0].config.vocab_size], scores[0].features
+    """The whole logits and rank 0's taps. Commits `kept` rows of each generation."""
+    batch, outputs = cluster.forward(plan, taps)
+    for caches in cluster.caches.values() if kept and batch.verifies else ():
+        caches.commit(
+            caches.records(batch.num_tokens), batch.state_slots, batch.kv_lens.new_tensor(kept)
+        )
+    return cluster.logits(batch, outputs)[0], outputs[0].aux_hidden
 
 
 def states(cluster):

@@ -1,28 +1,28 @@
 """A whole speculative cycle of one rank in loopback, beside the verify step that it contains."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import timing
-from kimi_k3_vl.bench.step import RankBench, Shape
-from kimi_k3_vl.config.deployment import Deployment, pages_for
+from kimi_k3_vl.bench.step import RankBench, Shape, kernel_columns, randomized
+from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.options import CudaGraphConfig, Options
 from kimi_k3_vl.distributed.backends.loopback import LoopbackRank
+from kimi_k3_vl.distributed.ranks import Channel
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.layers.aux_hidden import AuxLayers
 from kimi_k3_vl.ops.core.launch import recording
-from kimi_k3_vl.ops.spec.draft_paging import DraftRows
-from kimi_k3_vl.runner.executor.inputs import Inputs
-from kimi_k3_vl.runner.memory.caches import CacheLayout
-from kimi_k3_vl.runner.scheduler.output import Capacity, Drafting, SamplingMode
-from kimi_k3_vl.runner.spec.decoder import Rank, SpecDecoder
-from kimi_k3_vl.weights.synthetic import SyntheticWeights
+from kimi_k3_vl.runner.executor.last_stage import LastStage
+from kimi_k3_vl.runner.executor.setup import Setup
+from kimi_k3_vl.runner.scheduler.output import SamplingMode, SchedulerOutput
 
 
 def drafters_for(
@@ -34,10 +34,6 @@ def drafters_for(
             raise ConfigError("--steps: a cycle has a token and its drafts, as in 1x8 or 8x8")
         drafter = DrafterConfig.load(directory, shape.tokens - 1)
         drafter.check_fits(config)
-        if pages_for(shape.context - shape.tokens + drafter.lookahead) > pages_for(shape.context):
-            raise ConfigError(
-                f"a context of {shape.context} leaves no room for the drafter's block"
-            )
         mapping = routing.target_mapping(target)
         deployment = Deployment(config, mapping, "sm_90", speculation=drafter.kind, drafter=drafter)
         routing.resolve(deployment, "require")
@@ -50,52 +46,63 @@ class CycleBench(RankBench):
     def measure_cycles(
         self, shapes: list[Shape], drafters: list[DrafterConfig]
     ) -> list[dict[str, Any]]:
-        works = list(map(self.works, shapes, drafters))
-        rows = []
-        for shape, work in zip(shapes, works, strict=True):
-            ms = {name: timing.median_ms(timing.captured(each)) for name, each in work.items()}
-            rows.append(
-                {
-                    "gpu": torch.cuda.get_device_name(),
-                    "target": self.model.name,
-                    "step": f"{shape.requests}x{shape.tokens}",
-                    "context": shape.context,
-                    **{name: round(time, 3) for name, time in ms.items()},
-                    "ratio": round(ms["cycle_ms"] / ms["verify_ms"], 3),
-                }
-            )
-        for row, work in zip(rows, works, strict=True):  # last, as it slows later graphs
-            with recording() as launched:
-                work["cycle_ms"]()
-            kernels = timing.breakdown(timing.captured(work["cycle_ms"]), launched)
-            row["launches"] = sum(count for count, _ in kernels.values())
-            row["kernels"] = {
-                k: {"launches": n, "ms": round(t, 3)} for k, (n, t) in kernels.items()
-            }
-        return rows
+        return list(map(self._cycle_row, shapes, drafters))
 
-    def works(self, shape: Shape, config: DrafterConfig) -> dict[str, Callable[[], object]]:
-        """The verify step is given the cycle's own drafts, so that both read the same experts."""
-        model, comm = self.model, self.model.comm
-        self.layout = CacheLayout(replace(self.deployment, drafter=config))
-        batch, caches = self.inputs(shape)
-        weights, parts = SyntheticWeights(model.config), (model.embedding, model.head)
-        drafter = routing.drafter_class(model)(config, weights, comm, *parts, shape.requests)
-        rank = Rank(model, drafter, caches)  # type: ignore[arg-type]
-        rank.caches.draft.pages.normal_()
-        drafting = Drafting(shape.tokens, config.lookahead, shape.requests)
-        capacity = Capacity(shape.requests, 1, shape.context, batch.num_tokens, drafting=drafting)
-        ranks = LoopbackRank(comm.size, self.device, comm.peer_memory)
-        cycles = SpecDecoder(ranks, {0: rank}, Inputs(capacity, 1, self.device), capacity)
-        rows = DraftRows(batch.page_table, batch.kv_lens - shape.tokens)
-        ids = drafter.draft(batch.input_ids[:: shape.tokens], rank.caches.draft, rows)
-        drafted, kept = replace(batch, input_ids=ids.flatten()), torch.ones_like(batch.kv_lens)
+    def profile_cycle(self, shape: Shape, drafter: DrafterConfig) -> dict[str, Any]:
+        if not self.model.stage.is_last:
+            return {name: self.profile(shape)[name] for name in ("launches", "kernels")}
+        stage, plan = self._last_stage(shape, drafter)
+        with recording() as launched:
+            stage.execute(plan, None, None)
+        stage.capture()
+        return kernel_columns(lambda: stage.execute(plan, None, None), launched)
 
-        def verify() -> None:
-            model.commit(model.verify(drafted, caches, AuxLayers((), True)), drafted, caches, kept)
-
+    def _cycle_row(self, shape: Shape, drafter: DrafterConfig) -> dict[str, Any]:
+        """A cycle is the server's whole step with drafts. Earlier stages only verify and commit."""
+        times = dict.fromkeys(("verify_ms", "cycle_ms", "sampled_ms"), self.time(shape))
+        if self.model.stage.is_last:
+            stage, greedy = self._last_stage(shape, drafter)
+            stage.capture()
+            sampled = replace(greedy, mode=SamplingMode.SAMPLED)
+            for name, plan in (("cycle_ms", greedy), ("sampled_ms", sampled)):
+                times[name] = timing.median_ms(partial(stage.execute, plan, None, None))
         return {
-            "verify_ms": verify,
-            "cycle_ms": lambda: list(cycles.stages(SamplingMode.GREEDY, batch)),
-            "sampled_ms": lambda: list(cycles.stages(SamplingMode.SAMPLED, batch)),
+            "gpu": torch.cuda.get_device_name(),
+            "target": self.model.name,
+            "step": f"{shape.requests}x{shape.tokens}",
+            "context": shape.context,
+            **times,
         }
+
+    def _last_stage(
+        self, shape: Shape, drafter: DrafterConfig
+    ) -> tuple[LastStage, SchedulerOutput]:
+        """Its steps verify the same random tokens as `time`, so that both read the same experts."""
+        model, comm = self.model, self.model.comm
+        plan, capacity = self.plan(shape, drafter.lookahead)
+        graphs = CudaGraphConfig(batch_sizes=[shape.requests], num_tokens=[])
+        options = Options(load_format="dummy", cuda_graph_config=graphs)
+        setup = Setup(
+            drafter.directory, options, replace(self.deployment, drafter=drafter), type(model)
+        )
+        ranks = LoopbackRank(comm.size, self.device, comm.peer_memory)
+        ranks.links = _Replayed(self.incoming(plan.num_tokens))
+        stage = LastStage(setup, {0: model}, ranks, capacity)
+        randomized(stage.caches[0])
+        stage.inputs.load(plan)  # The page tables go to the device once, as they do in a server.
+        rows = [replace(row, pages=()) for row in plan.generations]
+        return stage, replace(plan, generations=rows, mode=SamplingMode.GREEDY, draft_next=True)
+
+
+@dataclass(frozen=True)
+class _Replayed:
+    """The links of a stage that runs alone: it always receives the same planes."""
+
+    planes: Tensor | None
+
+    def send(self, x: Tensor, channel: Channel, source: int, target: int) -> None:
+        """No stage listens."""
+
+    def receive(self, out: Tensor, channel: Channel, source: int, target: int) -> None:
+        assert self.planes is not None
+        out.copy_(self.planes)

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.bench import timing
+from kimi_k3_vl.config.cache import CacheSpec
 from kimi_k3_vl.config.deployment import pages_for
 from kimi_k3_vl.layers.model import KimiK3
 from kimi_k3_vl.layers.moe import LatentMoe
 from kimi_k3_vl.ops.moe.mxfp4 import BLOCK_BYTES, Experts
-from kimi_k3_vl.runner.memory.caches import CacheLayout
 
 
 class Floor:
     """The rates are measured: a plain read of 4 GiB, and a square bf16 product of 8,192."""
 
-    def __init__(self, model: KimiK3, layout: CacheLayout) -> None:
-        self._layout, self._head_bytes = layout, model.head.nbytes
+    def __init__(self, model: KimiK3, cache: CacheSpec) -> None:
+        self._cache, self._head_bytes = cache, model.head.nbytes
         moes = [m for layer in model.layers if isinstance(m := layer.feed_forward, LatentMoe)]
         self._expert_bytes = sum(
             m.experts.gate_up[0].nbytes + m.experts.down[0].nbytes for m in moes
@@ -37,7 +37,7 @@ class Floor:
 
     def ms(self, requests: int, tokens: int, context: int, experts: float) -> float:
         """Counts the weights, the cache, and the states in and out; of arithmetic, the weights'."""
-        each = 2 * self._layout.slot_bytes + pages_for(context) * self._layout.page_bytes
+        each = 2 * self._cache.slot_bytes + pages_for(context) * self._cache.page_bytes
         weights = self._head_bytes + self._dense_bytes + experts * self._expert_bytes
         return max(
             (weights + requests * each) / self.bytes_per_ms,

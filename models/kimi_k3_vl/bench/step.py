@@ -1,7 +1,7 @@
 """One rank's step, in loopback, with random weights made on the GPU."""
 
 import dataclasses
-import functools
+import gc
 import re
 import statistics
 from collections.abc import Callable
@@ -11,24 +11,32 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl import routing
-from kimi_k3_vl.batch import Batch, Caches, KdaCache
+from kimi_k3_vl.batch import Batch, KdaCache
 from kimi_k3_vl.bench import timing
 from kimi_k3_vl.bench.floor import Floor
+from kimi_k3_vl.config.cache import CacheSpec
 from kimi_k3_vl.config.deployment import Deployment, pages_for
+from kimi_k3_vl.config.graphs import token_buckets
 from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.options import CudaGraphConfig, Options
 from kimi_k3_vl.distributed.backends.loopback import Loopback
+from kimi_k3_vl.distributed.sequence_parallel import own_rows
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.layers.aux_hidden import AuxLayers
+from kimi_k3_vl.layers.output import ModelOutput
+from kimi_k3_vl.ops.core.build import Kernel
 from kimi_k3_vl.ops.core.check import checked_call
-from kimi_k3_vl.ops.core.launch import arch_of, recording
+from kimi_k3_vl.ops.core.launch import recording
 from kimi_k3_vl.ops.core.op import Op, interposed
 from kimi_k3_vl.ops.kda.kda_verify import MAX_ROWS
+from kimi_k3_vl.runner.executor.graphs import Graphs
 from kimi_k3_vl.runner.executor.inputs import Inputs
-from kimi_k3_vl.runner.memory.caches import CacheLayout
-from kimi_k3_vl.runner.scheduler.output import Capacity, ScheduledRequest, SchedulerOutput
+from kimi_k3_vl.runner.executor.piecewise import PiecewiseGraph
+from kimi_k3_vl.runner.executor.stage import padding_prompt
+from kimi_k3_vl.runner.memory.caches import LayerCaches
+from kimi_k3_vl.runner.scheduler.output import Capacity, Drafting, ScheduledRequest, SchedulerOutput
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
-_CHECKED_TOKENS = 1 << 18  # of all requests: a check copies the cache, and both must fit
+_CHECKED_TOKENS = 1 << 18  # A check copies the cache, so it holds at most this many tokens.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Shape:
 
     requests: int
     tokens: int = 1
-    context: int = 1024  # of each request, with its new tokens
+    context: int = 1024  # Each request is this long with its new tokens.
 
     @classmethod
     def parse(cls, text: str, context: int, config: ModelConfig) -> "Shape":
@@ -58,73 +66,103 @@ class Shape:
 
 
 class RankBench:
-    def __init__(self, target: str, config: ModelConfig, peer_memory: bool = True) -> None:
-        self.device = torch.device("cuda", torch.cuda.current_device())
-        self.deployment = Deployment(config, routing.target_mapping(target), arch_of(self.device))
-        self.layout = CacheLayout(self.deployment)
-        comm = Loopback(self.deployment.mapping.tp_size, peer_memory)
-        before = torch.cuda.memory_allocated()
-        model_class = routing.resolve(self.deployment, "require")
-        self.model = model_class(self.deployment, SyntheticWeights(config), comm, self.device)
+    """The first rank of one stage."""
+
+    def __init__(self, deployment: Deployment, stage: int = 0, peer_memory: bool = True) -> None:
+        self.deployment, self.device = deployment, torch.device("cuda", torch.cuda.current_device())
+        self.spec = CacheSpec.of(deployment, deployment.stages[stage])
+        comm = Loopback(deployment.mapping.tp_size, peer_memory)
+        gc.collect()
+        before, weights = torch.cuda.memory_allocated(), SyntheticWeights(deployment.config)
+        model_class = routing.resolve(deployment, "require")
+        self.model = model_class(deployment, weights, comm, self.device, stage)
         self.resident_bytes = torch.cuda.memory_allocated() - before
         torch.cuda.empty_cache()
 
     def measure(self, shapes: list[Shape]) -> list[dict[str, Any]]:
-        floor = Floor(self.model, self.layout)
-        rows = [self._row(shape, floor) for shape in shapes]
-        # Profiling slows every later launch of a graph, so it comes after all the timing.
-        return [row | self.profile(shape) for row, shape in zip(rows, shapes, strict=True)]
+        floor = Floor(self.model, self.spec)
+        return [self._row(shape, floor) for shape in shapes]
 
     def time(self, shape: Shape, repeats: int = 20) -> float:
-        return timing.median_ms(timing.captured(self.step(shape)), repeats)
+        return timing.median_ms(self.as_served(shape), repeats)
 
     def profile(self, shape: Shape) -> dict[str, Any]:
+        """The kernels' times come from one whole graph, so they leave out any wait for the host."""
         step = self.step(shape)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         with recording() as launched:
             step()
         peak = torch.cuda.max_memory_allocated() - before
-        kernels = timing.breakdown(timing.captured(step), launched)
         return {
             "activations_gb": round(peak / 1e9, 3),
-            "launches": sum(count for count, _ in kernels.values()),
-            "kernels": {k: {"launches": n, "ms": round(t, 3)} for k, (n, t) in kernels.items()},
+            **kernel_columns(timing.captured(step), launched),
         }
 
+    def as_served(self, shape: Shape) -> Callable[[], object]:
+        """A step without a prompt is one graph. A prompt is padded to its bucket and runs in
+        pieces, or is launched from Python if it is longer than every bucket."""
+        if not shape.prefills:
+            return timing.captured(self.step(shape))
+        buckets = token_buckets(CudaGraphConfig(), Options().max_num_tokens, shared_gpu=False)
+        bucket = next((n for n in buckets if n >= shape.requests * shape.tokens), None)
+        if bucket is None:
+            return self.step(shape)
+        plan, capacity = self.plan(shape)
+        capacity = dataclasses.replace(
+            capacity, max_seq_len=max(bucket, capacity.max_seq_len), max_num_tokens=bucket
+        )
+        caches, inputs = self.caches(capacity), Inputs(capacity, self.spec.page_stride, self.device)
+        incoming = self.incoming(bucket)
+        graph = PiecewiseGraph(
+            Graphs(lambda: None), lambda batch: {0: self.model.forward(batch, caches, incoming)},
+            inputs.load(padding_prompt(bucket, capacity)), inputs.num_tokens, {0: caches},
+        )  # fmt: skip
+        batch = inputs.load(plan)
+        return lambda: self._result(graph.replay(batch, {0: caches})[0], batch)
+
     def step(self, shape: Shape) -> Callable[[], Tensor]:
-        """Gives the logits. A verify step keeps all its rows, which is the most that it replays."""
-        batch, caches = self.inputs(shape)
-        if not batch.verifies:
-            return functools.partial(self.model.forward, batch, caches)
-        kept = torch.full_like(batch.kv_lens, shape.tokens)
+        """Gives the logits, or before the last stage the planes that cross the boundary. A verify
+        step keeps all its rows, which is the most that it replays."""
+        plan, capacity = self.plan(shape)
+        batch = Inputs(capacity, self.spec.page_stride, self.device).load(plan)
+        caches, incoming = self.caches(capacity), self.incoming(plan.num_tokens)
+        kept, verified = torch.full_like(batch.kv_lens, shape.tokens), plan.num_verified
 
-        def verify() -> Tensor:
-            scores = self.model.verify(batch, caches, AuxLayers((), mixture=True))
-            self.model.commit(scores, batch, caches, kept)
-            return scores.logits
+        def step() -> Tensor:
+            output = self.model.forward(batch, caches.recording(verified), incoming)
+            if verified:
+                caches.commit(caches.records(verified), batch.state_slots, kept)
+            return self._result(output, batch)
 
-        return verify
+        return step
 
-    def inputs(self, shape: Shape) -> tuple[Batch, Caches]:
+    def plan(self, shape: Shape, lookahead: int = 0) -> tuple[SchedulerOutput, Capacity]:
         torch.manual_seed(0)
-        requests, each = shape.requests, pages_for(shape.context)
-        capacity = Capacity(requests, requests * each, shape.context, requests * shape.tokens)
-        caches = self.layout.allocate(capacity, self.device)
-        for cache in caches:
-            if isinstance(cache, KdaCache):
-                cache.conv.normal_()
-                cache.state.normal_(std=0.1)
-            elif cache.page_offset == 0:  # The layers share one pool.
-                cache.pages.normal_()
+        requests, longest = shape.requests, shape.context + lookahead
+        each, cached = pages_for(longest), shape.context - shape.tokens
         tokens = torch.randint(self.deployment.config.vocab_size, (requests, shape.tokens)).tolist()
-        cached = shape.context - shape.tokens
         rows = [
-            ScheduledRequest(ids, cached, 1 + i, list(range(1 + i * each, 1 + (i + 1) * each)))
+            ScheduledRequest(ids, cached, 1 + i, range(1 + i * each, 1 + (i + 1) * each))
             for i, ids in enumerate(tokens)
         ]
-        plan = SchedulerOutput(rows, []) if shape.prefills else SchedulerOutput([], rows)
-        return Inputs(capacity, self.layout.page_stride, self.device).load(plan), caches
+        plan = (
+            SchedulerOutput(rows, [])
+            if shape.prefills
+            else SchedulerOutput([], rows, width=shape.tokens)
+        )
+        drafting = Drafting(shape.tokens, lookahead, requests) if plan.num_verified else None
+        return plan, Capacity(requests, requests * each, longest, plan.num_tokens, 0, drafting)
+
+    def caches(self, capacity: Capacity) -> LayerCaches:
+        return randomized(LayerCaches(self.spec, capacity, self.device))
+
+    def incoming(self, tokens: int) -> Tensor | None:
+        if self.model.stage.is_first:
+            return None
+        planes = self.deployment.boundary_planes(self.model.stage.layers.start)
+        rows = own_rows(tokens, self.model.comm.size)
+        return self.model.no_rows.new_empty(planes, rows, self.model.config.hidden_size).normal_()
 
     def check(self, shape: Shape) -> float:
         """Holds every op of the step to its reference. Returns the experts read in a layer."""
@@ -138,10 +176,15 @@ class RankBench:
 
         step = self.step(shape)
         with interposed(call):
-            logits = step()
-        if not logits.isfinite().all():
-            raise AssertionError("the step's logits are not finite")
+            result = step()
+        if not result.isfinite().all():
+            raise AssertionError("the step's result is not finite")
         return statistics.mean(experts or [0])
+
+    def _result(self, output: ModelOutput, batch: Batch) -> Tensor:
+        if not self.model.stage.is_last:
+            return output.hidden
+        return output.head.shard(output.hidden) if batch.verifies else output.logits(batch)
 
     def _row(self, shape: Shape, floor: Floor) -> dict[str, Any]:
         context = max(shape.tokens, min(shape.context, _CHECKED_TOKENS // shape.requests))
@@ -159,3 +202,22 @@ class RankBench:
             "experts_per_layer": round(experts, 1),
             "resident_gb": round(self.resident_bytes / 1e9, 1),
         }
+
+
+def randomized(caches: LayerCaches) -> LayerCaches:
+    for cache in caches:
+        if isinstance(cache, KdaCache):
+            cache.conv.normal_()
+            cache.state.normal_(std=0.1)
+        elif cache.page_offset == 0:  # The layers share one pool.
+            cache.pages.normal_()
+    caches.draft.pages.normal_()
+    return caches
+
+
+def kernel_columns(work: Callable[[], object], launched: list[Kernel]) -> dict[str, Any]:
+    kernels = timing.breakdown(work, launched)
+    return {
+        "launches": sum(count for count, _ in kernels.values()),
+        "kernels": {k: {"launches": n, "ms": round(t, 3)} for k, (n, t) in kernels.items()},
+    }

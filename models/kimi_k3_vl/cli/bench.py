@@ -38,6 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="time whole cycles, with random weights of this config (default: RedHatAI's shape)",
     )
+    step.add_argument(
+        "--pp",
+        "--pp_size",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="pipeline stages, timed in turn",
+    )
     step.add_argument("--context", type=int, default=1024, help="tokens of each request")
     step.add_argument("--model", default=REAL_SIZE, metavar="DIR", help="another config's folder")
     step.add_argument(
@@ -117,19 +125,23 @@ def _report(args: argparse.Namespace, result: dict[str, Any]) -> int:
 def _run_step(args: argparse.Namespace) -> int:
     import torch  # late, since the client of `bench serve` does not need it
 
-    from kimi_k3_vl.bench.cycle import CycleBench, drafters_for
+    from kimi_k3_vl.bench.cycle import drafters_for
+    from kimi_k3_vl.bench.pipeline import deployment_for, measure
     from kimi_k3_vl.bench.step import Shape
 
-    config = ModelConfig.load(locate(args.model))
+    directory = locate(args.model)
+    config = ModelConfig.load(directory)
     texts = args.steps or ("1x8,8x8" if args.drafter else "1x1,8x1")
     steps = [Shape.parse(text, args.context, config) for text in texts.split(",")]
     drafters = args.drafter and list(drafters_for(locate(args.drafter), args.target, config, steps))
     if not torch.cuda.is_available():
         raise ConfigError("the benchmark needs a CUDA GPU; a real-size rank needs 110 GB of it")
     with torch.inference_mode():
-        bench = CycleBench(args.target, config, peer_memory=not args.collectives)
-        rows = bench.measure_cycles(steps, drafters) if drafters else bench.measure(steps)
-    columns = _CYCLE_COLUMNS if drafters else _COLUMNS
+        deployment = deployment_for(
+            args.target, directory, args.pp, drafters[0] if drafters else None
+        )
+        rows = measure(deployment, steps, drafters or [], peer_memory=not args.collectives)
+    columns = (*(_CYCLE_COLUMNS if drafters else _COLUMNS), *["stage_ms"] * (args.pp > 1))
     print(*columns, sep="\t")
     for row in rows:
         print(*(row[column] for column in columns), sep="\t")

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
+from kimi_k3_vl.config import machine
+from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.weights.locate import locate
@@ -41,7 +43,8 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("the benchmark needs a CUDA GPU")
     rows = []
     with torch.inference_mode():
-        bench = RankBench(args.target, config)
+        arch = machine.local_arch()
+        bench = RankBench(Deployment(config, routing.target_mapping(args.target), arch))
         for shape in shapes:
             step = f"{shape.requests}x{shape.tokens}@{shape.context}"
             print(f"\n{args.target}, {step}, {config.num_layers} layers", end=", ")

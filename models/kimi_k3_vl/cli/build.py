@@ -14,7 +14,6 @@ from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.dry_run import kernels_of
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.layers.drafter import drafter_kernels
 from kimi_k3_vl.ops.core import build
 from kimi_k3_vl.ops.core.check import cell_kernels
 from kimi_k3_vl.weights.locate import locate_config
@@ -45,9 +44,6 @@ def run(args: argparse.Namespace) -> int:
         for model_class, deployment in _models(args, arch) if args.model else ():
             for peer_memory in (True, False):
                 kernels |= kernels_of(model_class, deployment, peer_memory)
-                if deployment.drafter:
-                    drafter_class = routing.drafter_class(model_class)
-                    kernels |= drafter_kernels(drafter_class, deployment, peer_memory)
     built = build.build(kernels, arch)
     print(f"{len(kernels)} kernels in {cache_folder() / arch}; {built} were built now")
     return 0

@@ -7,7 +7,9 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.config import machine, requirements
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.config.options import Options
+from kimi_k3_vl.config.topology import node_warning
 from kimi_k3_vl.errors import ConfigError
+from kimi_k3_vl.runner.memory.partition import partitioned
 from kimi_k3_vl.runner.memory.plan import MemoryPlan
 from kimi_k3_vl.weights.locate import locate_config
 
@@ -62,9 +64,13 @@ def run(args: argparse.Namespace) -> int:
     print(decision.explanation())
     if decision.target is not None and mode == "off":
         print(f"routing is off: set {routing.MODE_VARIABLE}=require to serve through this target")
+    if warning := node_warning(deployment, options.gpus_per_node):
+        print(f"warning: {warning}")
     fits = True
     if memory and all(criterion.met for criterion in decision.shared):
-        plan = MemoryPlan(directory, options, deployment, max(0, memory - _CONTEXT_BYTES))
+        plan = partitioned(
+            MemoryPlan(directory, options, deployment, max(0, memory - _CONTEXT_BYTES))
+        )
         share = f"{_CONTEXT_BYTES / 1e9:.2f} of {memory / 1e9:.2f} GB"
         print(f"memory of a rank, with {share} left to CUDA and NCCL:\n{plan.table()}")
         fits = plan.fits

@@ -1,6 +1,7 @@
 """What is fixed for an engine's life: the model, its split over ranks, and the device."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.config.model import ModelConfig
@@ -19,6 +20,11 @@ class Mapping:
     moe_tp_size: int | None = None
     moe_ep_size: int | None = None
     attention_dp: bool = False
+    pp_partition: tuple[int, ...] | None = None  # Each stage has this many layers.
+
+    @property
+    def world_size(self) -> int:
+        return self.tp_size * self.pp_size
 
     @property
     def expert_split(self) -> tuple[int, int]:
@@ -39,6 +45,22 @@ class Mapping:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A pipeline stage: the consecutive layers that one tensor-parallel group runs."""
+
+    index: int
+    layers: range
+    is_last: bool
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def __str__(self) -> str:
+        return f"stage {self.index} (layers {self.layers.start} to {self.layers.stop - 1})"
+
+
+@dataclass(frozen=True)
 class Deployment:
     config: ModelConfig
     mapping: Mapping
@@ -50,6 +72,21 @@ class Deployment:
     block_reuse: bool = False
     speculation: str | None = None  # the `decoding_type`
     drafter: DrafterConfig | None = None  # unset in a host that brings its own
+
+    @property
+    def stages(self) -> list[Stage]:
+        """The layers are split evenly until the memory plan has set `pp_partition`."""
+        layers, count = self.config.num_layers, self.mapping.pp_size
+        edges = [layers * index // count for index in range(count + 1)]
+        if self.mapping.pp_partition:
+            edges = list(accumulate(self.mapping.pp_partition, initial=0))
+        return [Stage(i, range(*ends), i == count - 1) for i, ends in enumerate(pairwise(edges))]
+
+    def boundary_planes(self, layer: int) -> int:
+        """How many hidden vectors a token carries into a stage that begins at `layer`: the normed
+        input, the block residuals with the running sum, and the drafter's taps so far."""
+        taps = sum(tap < layer for tap in self.drafter.taps) if self.drafter else 0
+        return 2 + -(-layer // self.config.attn_res_block_size) + taps
 
 
 def pages_for(tokens: int) -> int:

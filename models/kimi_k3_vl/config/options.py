@@ -60,6 +60,7 @@ class CudaGraphConfig(_Section):
     batch_sizes: list[Count] | None = None
     max_batch_size: Annotated[int, Field(ge=0)] = 0  # 0 leaves it to the host
     enable_padding: bool = True
+    num_tokens: list[Count] | None = None  # Steps with prompts are padded to these token counts.
 
 
 class KvCacheConfig(_Section):
@@ -115,6 +116,7 @@ class Options(_Section):
 
     tensor_parallel_size: Count = 1
     pipeline_parallel_size: Count = 1
+    pp_partition: Annotated[list[Count] | None, BeforeValidator(_names)] = None
     context_parallel_size: Annotated[int, Field(ge=1, le=1)] = 1
     moe_tensor_parallel_size: Split = None
     moe_expert_parallel_size: Split = None
@@ -134,6 +136,7 @@ class Options(_Section):
     max_num_tokens: Count = 8192
     max_seq_len: Annotated[Count, Field(ge=2)] | None = None
     enable_chunked_prefill: bool = True
+    max_prefill_tokens_while_decoding: Count | None = 2048
     disable_overlap_scheduler: bool = False
     stream_interval: Count = 1
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)
@@ -179,6 +182,7 @@ class Options(_Section):
             moe_tp_size=self.moe_tensor_parallel_size,
             moe_ep_size=self.moe_expert_parallel_size,
             attention_dp=self.enable_attention_dp,
+            pp_partition=None if self.pp_partition is None else tuple(self.pp_partition),
         )
 
     def deployment(

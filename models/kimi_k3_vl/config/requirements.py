@@ -96,7 +96,16 @@ def one_of(setting: str, value: object, *allowed: object) -> Criterion:
 
 
 def _sharding(config: ModelConfig, mapping: Mapping) -> Iterator[Criterion]:
-    yield one_of("pipeline_parallel_size", mapping.pp_size, 1)
+    layers, stages = config.num_layers, mapping.pp_size
+    remedy = f"set it to at most {layers}, the number of layers"
+    yield Criterion("pipeline_parallel_size", stages, stages <= layers, remedy)
+    if (counts := mapping.pp_partition) is not None:
+        yield Criterion(
+            "pp_partition",
+            list(counts),
+            len(counts) == stages and sum(counts) == layers,
+            f"give a count of layers for each of the {stages} stages, {layers} in all",
+        )
     yield one_of("enable_attention_dp", mapping.attention_dp, False)
     for setting, heads in (
         ("linear_attn_config.num_heads", config.kda_heads),

@@ -4,11 +4,13 @@ import functools
 import os
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.config.environment import positive, switch
 from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from kimi_k3_vl.ops.norm.attn_res import Tap, attn_res
@@ -40,17 +42,17 @@ class Fusion:
     """Which form of the update the generic path takes, by its number of rows."""
 
     enabled: bool = True
-    max_tokens: int = 32  # of the per-token kernel
+    max_tokens: int = MAX_WIDE_TOKENS  # The per-token kernel takes this many rows.
     topology: str = "per_token"
 
-    def form(self, rows: int, shared: bool = False) -> str:
-        """With `shared`, they are a rank's share of a long step, which is fused at any count."""
+    def form(self, rows: int, sharded: bool = False) -> str:
+        """With `sharded`, they are a rank's share of a long step, which is fused at any count."""
         if not self.enabled:
             return "unfused"
         if self.topology != "persistent" and rows <= self.max_tokens:
             return "per_token"
         if self.topology == "per_token":
-            return "per_token" if shared else "unfused"
+            return "per_token" if sharded else "unfused"
         return "persistent"
 
 
@@ -69,14 +71,52 @@ def fusion() -> Fusion:
     )
 
 
-class ResidualStream:
-    """One step's block residuals and running sum. The caller fills `embedded`, the first block."""
+@dataclass(frozen=True)
+class AuxLayers:
+    """The layers after which a drafter reads the stream."""
 
-    def __init__(self, config: ModelConfig, tokens: int, like: Tensor) -> None:
+    layers: tuple[int, ...] = ()
+    mixture: bool = False  # A tap is the next blend before its norm, or else the running sum.
+
+
+class ResidualStream:
+    """One step's block residuals, running sum and taps, from a stage's first layer on.
+
+    The first stage fills `embedded`, which is the first block. A later stage calls `unpack`.
+    """
+
+    def __init__(self, config: ModelConfig, aux: AuxLayers, tokens: int, like: Tensor) -> None:
         # The row after the last block holds the running sum, so freezing it copies nothing.
         self._bank = like.new_empty(config.num_attn_res_blocks + 1, tokens, config.hidden_size)
         self._frozen, self._summing, self._eps = 1, False, config.eps
+        self._aux, self._block_size = aux, config.attn_res_block_size
         self.embedded = self._bank[0]
+        self.aux_hidden = like.new_empty(tokens, len(aux.layers), config.hidden_size)
+
+    def tap_after(self, layer: int) -> Tap | None:
+        if layer not in self._aux.layers:
+            return None
+        return Tap(self.aux_hidden[:, self._aux.layers.index(layer)], self._aux.mixture)
+
+    def pack(self, x: Tensor, layer: int) -> Tensor:
+        """[planes, tokens, hidden] for the stage that begins at `layer`, whose input is `x`.
+
+        The sender has done that layer's blend, so a mixture tap on the boundary is like any other.
+        """
+        blocks = self._bank[: self._frozen + self._summing]
+        return torch.stack([x, *blocks, *self._taps_before(layer)])
+
+    def unpack(self, planes: Tensor, layer: int) -> Tensor:
+        """Takes what the stage before packed, and returns the input of `layer`."""
+        self._frozen, self._summing = 1 + layer // self._block_size, layer % self._block_size > 0
+        live = self._frozen + self._summing
+        self._bank[:live].copy_(planes[1 : 1 + live])
+        for tap, plane in zip(self._taps_before(layer), planes[1 + live :], strict=True):
+            tap.copy_(plane)
+        return planes[0]
+
+    def _taps_before(self, layer: int) -> list[Tensor]:
+        return [self.aux_hidden[:, i] for i, tap in enumerate(self._aux.layers) if tap < layer]
 
     def add(
         self, output: Inbox, blend: AttnResNorm, form: str = "per_token", tap: Tap | None = None

@@ -47,7 +47,7 @@ class Kda:
         self, x: Tensor, batch: Batch, cache: KdaCache, out: Tensor | None = None
     ) -> Tensor:
         """This rank's partial output. `out` may be `x`."""
-        heads = self.attend(F.linear(x, self.in_proj), batch, cache)
+        heads = batch.attend(self, cache, F.linear(x, self.in_proj))
         return torch.mm(heads, self.out_proj.T, out=out)
 
     def attend(

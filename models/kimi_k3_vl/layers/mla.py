@@ -43,7 +43,7 @@ class Mla:
         projected = F.linear(x, self.in_proj)
         latents = self._comm.all_gather(projected[:, : self.share].contiguous())
         latents = latents.transpose(0, 1).flatten(1)
-        heads = self.attend(latents, projected[:, self.share :], batch, cache)
+        heads = batch.attend(self, cache, latents, projected[:, self.share :])
         return torch.mm(heads, self.out_proj.T, out=out)
 
     def attend(

@@ -1,6 +1,5 @@
 """The text model, on the generic path."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,22 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kimi_k3_vl.batch import Batch, Caches, KdaCache
+from kimi_k3_vl.batch import Batch, Caches
 from kimi_k3_vl.config import requirements
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.distributed.communicator import Communicator
-from kimi_k3_vl.distributed.sequence_parallel import Update, rows_for
-from kimi_k3_vl.dry_run import load_kernels
-from kimi_k3_vl.layers.attn_res import AttnResNorm, ResidualStream, fusion
-from kimi_k3_vl.layers.aux_hidden import AuxHiddenStates, AuxLayers, ModelOutput
+from kimi_k3_vl.distributed.sequence_parallel import rows_for
+from kimi_k3_vl.layers.attn_res import AttnResNorm, AuxLayers, ResidualStream, fusion
 from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mla import Mla
 from kimi_k3_vl.layers.mlp import DenseMlp
 from kimi_k3_vl.layers.moe import LatentMoe
+from kimi_k3_vl.layers.output import LmHead, ModelOutput
 from kimi_k3_vl.ops.comm.lamport import Inbox
-from kimi_k3_vl.ops.core.maths import linear_fp32, rms_norm
-from kimi_k3_vl.ops.kda.kda_commit import kda_commit
-from kimi_k3_vl.ops.kda.kda_verify import PLANES
+from kimi_k3_vl.ops.core.maths import rms_norm
+from kimi_k3_vl.ops.norm.attn_res import Tap
 from kimi_k3_vl.weights.checkpoint import WeightSource
 from kimi_k3_vl.weights.shard import Shard
 
@@ -58,84 +55,66 @@ class Layer:
 
 
 class KimiK3:
-    """One rank's part of the model. Building it and running it are collective."""
+    """One rank's part of one pipeline stage. Building it and running it are collective over `comm`,
+    which is the stage's tensor-parallel group."""
 
     name = "generic"
     open_shard: Callable[..., Shard] = Shard
 
     def __init__(
         self, deployment: Deployment, weights: WeightSource, comm: Communicator,
-        device: torch.device,
+        device: torch.device, stage: int = 0,
     ) -> None:  # fmt: skip
         requirements.check(deployment)
-        shard = self.open_shard(deployment, weights, comm.rank, device)
+        shard, drafter = self.open_shard(deployment, weights, comm.rank, device), deployment.drafter
         weights.verify()
-        if device.type == "cuda":
-            model_class: type = type(self)
-            load_kernels(model_class, deployment, comm.peer_memory)
         self.config, self.comm, self.fusion = deployment.config, comm, fusion()
-        self.embedding = shard.replicated("model.embed_tokens.weight")
-        # The first layer's blend has one source, so only its norm is left.
-        self.first_norm = shard.replicated("model.layers.0.input_layernorm.weight")
-        self.layers = [Layer.load(shard, i, comm) for i in range(self.config.num_layers)]
-        self.head = shard.shard_padded("lm_head.weight")
+        self.stage = deployment.stages[stage]
+        self.aux_layers = AuxLayers(drafter.taps, drafter.mixture) if drafter else AuxLayers()
+        # This has the activations' width, type and device. It stands in for what a stage lacks.
+        self.no_rows = torch.empty(0, self.config.hidden_size, dtype=shard.dtype, device=device)
+        self.embedding = self.head = self.no_rows
+        if self.stage.is_first or (self.stage.is_last and drafter):
+            self.embedding = shard.replicated("model.embed_tokens.weight")
+        if self.stage.is_first:
+            # The first layer's blend has one source, so only its norm is left.
+            self.first_norm = shard.replicated("model.layers.0.input_layernorm.weight")
+        self.layers = [Layer.load(shard, i, comm) for i in shard.with_progress(self.stage.layers)]
+        if self.stage.is_last:
+            self.head = shard.shard_padded("lm_head.weight")
 
-    def forward(self, batch: Batch, caches: Caches, aux: AuxHiddenStates | None = None) -> Tensor:
-        """fp32 logits [requests, vocabulary] of each request's last token, on every rank. With the
-        `aux` that `verify` passes, they are not gathered."""
-        return self.forward_generic(batch, caches, aux)
-
-    def verify(self, batch: Batch, caches: Caches, taps: AuxLayers) -> ModelOutput:
-        """A step for a drafter. Rows with drafts enter the KDA pools only through `commit`."""
-        config, records = self.config, None
-        features = self.head.new_empty(batch.num_tokens, len(taps.layers), config.hidden_size)
-        if batch.verifies and any(config.is_kda):
-            width = config.kda_heads // self.comm.size * config.kda_head_dim
-            shape = sum(config.is_kda), batch.num_tokens - batch.num_ctx_tokens, PLANES, width
-            records = self.head.new_empty(shape, dtype=torch.float32)
-            each = iter(records)
-            caches = [
-                dataclasses.replace(c, record=next(each)) if isinstance(c, KdaCache) else c
-                for c in caches
-            ]
-        logits = self.forward(batch, caches, AuxHiddenStates(taps, features))
-        return ModelOutput(logits, features.flatten(1), records)
-
-    def commit(self, output: ModelOutput, batch: Batch, caches: Caches, kept: Tensor) -> None:
-        """Keeps the first `kept` rows of each generation request. MLA needs only its length."""
-        if output.records is not None:
-            pools = [cache for cache in caches if isinstance(cache, KdaCache)]
-            kda_commit(output.records, pools, batch.state_slots[batch.num_contexts :], kept)
+    def forward(self, batch: Batch, caches: Caches, incoming: Tensor | None = None) -> ModelOutput:
+        """`incoming` is the `hidden` that this rank's counterpart in the stage before gave."""
+        return self.forward_generic(batch, caches, incoming)
 
     def forward_generic(
-        self, batch: Batch, caches: Caches, aux: AuxHiddenStates | None = None
-    ) -> Tensor:
-        rows = rows_for(self.comm, batch.num_tokens, self.embedding)
-        torch.index_select(self.embedding, 0, batch.input_ids, out=rows.x)
-        if batch.images:
-            rows.x[batch.images.rows] = batch.images.embeddings.to(rows.x.dtype)
-        stream = ResidualStream(self.config, len(rows.own), self.embedding)
-        form = self.fusion.form(len(rows.own), shared=len(rows.own) < len(rows.x))
+        self, batch: Batch, caches: Caches, incoming: Tensor | None = None
+    ) -> ModelOutput:
+        config, layers = self.config, self.stage.layers
+        rows = rows_for(self.comm, batch.num_tokens, self.no_rows)
+        stream = ResidualStream(config, self.aux_layers, len(rows.own), self.no_rows)
+        form = self.fusion.form(len(rows.own), sharded=len(rows.own) < len(rows.x))
 
-        def update_at(blend: AttnResNorm) -> Update:
-            return lambda reduced, tap: stream.add(Inbox.of(reduced), blend, form, tap)
+        def update(blend: AttnResNorm, tap: Tap | None = None) -> None:
+            rows.all_gather(stream.add(Inbox.of(rows.reduce()), blend, form, tap))
 
-        rows.all_gather(rms_norm(stream.embedded.copy_(rows.own), self.first_norm, self.config.eps))
+        if incoming is None:
+            torch.index_select(self.embedding, 0, batch.input_ids, out=rows.x)
+            if batch.images:
+                rows.x[batch.images.rows] = batch.images.embeddings.to(rows.x.dtype)
+            rows.all_gather(rms_norm(stream.embedded.copy_(rows.own), self.first_norm, config.eps))
+        else:
+            rows.all_gather(stream.unpack(incoming, layers.start))
         cache: Any  # A layer's cache is of its attention's kind.
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+        for index, layer, cache in zip(layers, self.layers, caches, strict=True):
             layer.attention(rows.x, batch, cache, out=rows.x)
-            rows.reduce(update_at(layer.after_attention))
-            layer.feed_forward(rows.x, out=rows.x)
-            rows.reduce(update_at(layer.after_feed_forward), aux.after(index) if aux else None)
-        logits = linear_fp32(last_rows(rows.x, batch), self.head)
-        if aux:
-            return logits
-        return self.comm.all_gather(logits).transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
-
-
-def last_rows(x: Tensor, batch: Batch) -> Tensor:
-    """Each context's last row, and all that follow the contexts."""
-    if batch.num_ctx_tokens == batch.num_contexts:
-        return x
-    lasts = [x[rows.stop - 1 : rows.stop] for _, rows, _ in batch.contexts()]
-    return torch.cat([*lasts, x[batch.num_ctx_tokens :]])
+            update(layer.after_attention)
+            if isinstance(layer.feed_forward, DenseMlp):
+                layer.feed_forward(rows.x, out=rows.x)
+            else:
+                layer.feed_forward(rows.x, out=rows.x, real_rows=batch.real_rows)
+            update(layer.after_feed_forward, stream.tap_after(index))
+        head = LmHead(self.head, config.vocab_size, self.comm)
+        if not self.stage.is_last:
+            return ModelOutput(stream.pack(rows.own, layers.stop), self.no_rows, head)
+        return ModelOutput(rows.x, rows.gathered(stream.aux_hidden.flatten(1)), head)

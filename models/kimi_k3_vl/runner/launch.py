@@ -17,16 +17,18 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.config import requirements
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.config.options import Options
+from kimi_k3_vl.config.topology import node_warning
 from kimi_k3_vl.distributed.backends.in_process import InProcessRanks
 from kimi_k3_vl.distributed.backends.loopback import LoopbackRank
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.runner.executor.worker import Setup, Worker
+from kimi_k3_vl.runner.executor.setup import Setup
+from kimi_k3_vl.runner.executor.worker import Worker
 from kimi_k3_vl.runner.memory.plan import MemoryPlan
 from kimi_k3_vl.weights.checkpoint import WeightSource
 from kimi_k3_vl.weights.locate import locate
 
 if TYPE_CHECKING:
-    from kimi_k3_vl.distributed.backends.mpi import World
+    from kimi_k3_vl.distributed.backends.mpi_world import World
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +56,7 @@ def join_world(model: str | Path, options: Options) -> "World | None":
             f"{variable} is {os.environ[variable]}, but mpi4py finds no MPI library: put your "
             "cluster's on LD_LIBRARY_PATH, or run `pip install mpich`"
         ) from None
-    from kimi_k3_vl.distributed.backends.mpi import World
+    from kimi_k3_vl.distributed.backends.mpi_world import World
 
     world = World()
     if world.size == 1:
@@ -84,21 +86,25 @@ def make_setup(directory: Path, options: Options) -> Setup:
     model_class = routing.resolve(deployment, routing.read_mode(options.modeling_v2))
     requirements.check(deployment)
     MemoryPlan(directory, options, deployment, free=None).check()  # what no memory would allow
+    if warning := node_warning(deployment, options.gpus_per_node):
+        logger.warning("%s", warning)
     return Setup(directory, options, deployment, model_class)
 
 
 def start_worker(setup: Setup) -> Worker:
-    world, size = _world, setup.options.tensor_parallel_size
+    world, mapping = _world, setup.options.mapping
+    size = mapping.world_size
     if world and setup.options.loopback:
         raise ConfigError("loopback runs one rank alone: start it without an MPI launcher")
     if world and world.size != size:
         raise ConfigError(
-            f"tensor_parallel_size is {size}, but MPI started {world.size} processes: "
-            "start one for each rank"
+            f"tensor_parallel_size is {mapping.tp_size} and pipeline_parallel_size is "
+            f"{mapping.pp_size}, but MPI started {world.size} processes: start {size}, one a rank"
         )
     if world and world.busy:
         raise ConfigError("the MPI ranks run one engine at a time: shut the first one down")
     weights = setup.open_weights()
+    setup.open_drafter()  # A fault in its files shows now, before the long load.
     if world:
         world.broadcast(setup)
         return _mpi_worker(world, setup, weights)
@@ -109,7 +115,7 @@ def start_worker(setup: Setup) -> Worker:
             logger.warning("all %d ranks share %s; use mpirun to give each a GPU", size, device)
     peer_memory = setup.options.allreduce_strategy != "nccl"
     ranks = LoopbackRank if setup.options.loopback else InProcessRanks
-    return Worker(setup, weights, ranks(size, device, peer_memory))
+    return Worker(setup, weights, ranks(mapping.tp_size, device, peer_memory, mapping.pp_size))
 
 
 def _settings(directory: Path, options: Options) -> dict[str, Any]:
@@ -147,7 +153,7 @@ def _follow(world: "World") -> NoReturn:
     with world.together():
         while (setup := world.broadcast()) is not None:
             worker = _mpi_worker(world, setup, setup.open_weights())
-            while (plan := world.broadcast()) is not None:
-                worker.run(plan)
+            while (plan := world.next_message()) is not None:
+                worker.execute(plan)
             worker.close()
     sys.exit(0)

@@ -75,6 +75,11 @@ class Metrics(Collector):
         yield CounterMetricFamily(
             "kimi_k3_preemptions", "Times that a request gave up its pages", scheduler.preemptions
         )
+        meaning = "Prompts that reused less of their prefix than they might have"
+        misses = CounterMetricFamily("kimi_k3_prefix_misses", meaning, labels=["cause"])
+        for cause, count in scheduler.cache.misses.items():
+            misses.add_metric([cause], count)
+        yield misses
         if capacity.drafting:
             tally = scheduler.acceptance
             for name, meaning, value in (

@@ -72,7 +72,7 @@ def parse_layout(name: str) -> Mapping:
     if not (match := re.fullmatch(r"tp([1-9]\d*)_moetp([1-9]\d*)ep([1-9]\d*)", name)):
         raise ValueError(
             f"{name!r} names no layout: write tp<N>_moetp<N>ep<N>, as in tp8_moetp2ep4. "
-            "Pipeline stages and attention data parallelism are not implemented"
+            "A target is the layout of one stage, and runs at any pipeline_parallel_size"
         )
     tp, moe_tp, moe_ep = map(int, match.groups())
     if moe_tp * moe_ep != tp:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import ImageRows
 from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.dry_run import load_kernels
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.trtllm.communicator import HostCommunicator
 from kimi_k3_vl.trtllm.views import Pools
@@ -107,6 +108,7 @@ class TrtllmModel(DecoderModelForCausalLM):
             raise RuntimeError("a target's weights cannot be replaced; restart the engine")
         device = self.lm_head.weight.device
         comm = HostCommunicator(self.model_config, self.all_reduce, device)
+        load_kernels(self._target_class, self._deployment, comm.peer_memory, device)
         self.target = self._target_class(self._deployment, weights, comm, device)
         self.lm_head.weight.data = self.target.head  # frees the host's copy, which is never run
         form = "peer memory" if comm.peer_memory else "the host's collectives"
@@ -129,7 +131,7 @@ class TrtllmModel(DecoderModelForCausalLM):
         with_images = (multimodal_params or [])[: attn_metadata.num_contexts]
         images = self._images(with_images, mm_token_indices) if with_images else None
         batch = pools.batch(attn_metadata, input_ids, images)
-        return self.target.forward(batch, pools.caches).contiguous()
+        return self.target.forward(batch, pools.caches).logits(batch).contiguous()
 
     def _images(self, requests: list[Any], rows: Tensor | None) -> ImageRows | None:
         """The host encodes an image once, and picks the embeddings that fall in this chunk."""

@@ -64,6 +64,9 @@ def _criteria(model_config: Any, llm_args: Any) -> Iterator[Criterion]:
     strategy = name_of(model_config.allreduce_strategy)
     yield one_of("allreduce_strategy", strategy, "auto", "mnnvl", "nccl")
     yield one_of("load_format", name_of(llm_args.load_format), "auto", "lazy_safetensors", "dummy")
+    stages = model_config.mapping.pp_size
+    remedy = "TensorRT-LLM has no pipelines for K3: set it to 1, or serve with `kimi-k3 serve`"
+    yield Criterion("pipeline_parallel_size", stages, stages == 1, remedy)
     yield one_of("max_beam_width", llm_args.max_beam_width or 1, 1)
     prefill_graphs = name_of(llm_args.prefill_cuda_graph_backend)
     yield one_of("prefill_cuda_graph_backend", prefill_graphs, "disabled")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, Caches, ImageRows, KdaCache, MlaCache
+from kimi_k3_vl.config.cache import CacheSpec
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment
 from kimi_k3_vl.errors import ConfigError
 
@@ -28,7 +29,8 @@ class Pools:
                 "this host takes KDA snapshots inside the forward pass, which the targets do not "
                 "write; set kv_cache_config.enable_block_reuse to false"
             )
-        caches = [(_kda if is_kda else _mla)(manager, layer, deployment) for layer, is_kda in kinds]
+        spec = CacheSpec.of(deployment)
+        caches = [(_kda if is_kda else _mla)(manager, layer, spec) for layer, is_kda in kinds]
         indices = {
             int(metadata.host_kv_cache_pool_mapping[manager.layer_offsets[layer], 0])
             for layer, is_kda in kinds
@@ -54,19 +56,17 @@ class Pools:
         )
 
 
-def _kda(manager: Any, layer: int, deployment: Deployment) -> KdaCache:
-    config, pools = deployment.config, manager.mamba_layer_cache(layer)
-    heads, dim = config.kda_heads // deployment.mapping.tp_size, config.kda_head_dim
-    window = 3 * heads * dim, config.conv_taps - 1
-    _expect(f"layer {layer}'s convolution window", pools.conv, deployment.dtype, window)
-    _expect(f"layer {layer}'s KDA state", pools.temporal, "float32", (heads, dim, dim))
+def _kda(manager: Any, layer: int, spec: CacheSpec) -> KdaCache:
+    pools = manager.mamba_layer_cache(layer)
+    _expect(f"layer {layer}'s convolution window", pools.conv, spec.dtype, spec.conv)
+    _expect(f"layer {layer}'s KDA state", pools.temporal, "float32", spec.state)
     return KdaCache(pools.conv, pools.temporal)
 
 
-def _mla(manager: Any, layer: int, deployment: Deployment) -> MlaCache:
+def _mla(manager: Any, layer: int, spec: CacheSpec) -> MlaCache:
     """V2 gives dense pages from this layer's first; V1, a strided view of the whole pool."""
-    pool, width = manager.get_buffers(layer), deployment.config.kv_rank + deployment.config.rope_dim
-    _expect(f"layer {layer}'s MLA page", pool, deployment.dtype, (1, TOKENS_PER_PAGE, 1, width))
+    pool, width = manager.get_buffers(layer), spec.page[1]
+    _expect(f"layer {layer}'s MLA page", pool, spec.dtype, (1, TOKENS_PER_PAGE, 1, width))
     page = TOKENS_PER_PAGE * width
     layers, gap = divmod(pool.stride(0), page)
     if (layers, gap) == (1, 0):

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.weights.checkpoint import Checkpoint, WeightSource
 from kimi_k3_vl.weights.safetensors import CheckpointError
 from kimi_k3_vl.weights.shard import read_share
@@ -40,9 +39,10 @@ class DrafterShard:
     """Names are given without their `.weight`. Tensors take the device and dtype of `like`."""
 
     def __init__(
-        self, config: DrafterConfig, source: WeightSource, comm: Communicator, like: Tensor
+        self, config: DrafterConfig, source: WeightSource, rank: int, ranks: int, like: Tensor
     ) -> None:
-        self._config, self._source, self._comm, self._like = config, source, comm, like
+        self._config, self._source, self._like = config, source, like
+        self._rank, self._ranks = rank, ranks
         self._shapes = dict(config.tensors())
 
     def replicated(self, name: str, *index: slice) -> Tensor:
@@ -52,13 +52,13 @@ class DrafterShard:
 
     def shard_padded(self, name: str, axis: int = 0) -> Tensor:
         lengths = {name: self._shapes[f"{name}.weight"][axis]}
-        return read_share(self.replicated, lengths, axis, self._comm.rank, self._comm.size)
+        return read_share(self.replicated, lengths, axis, self._rank, self._ranks)
 
     def shard_heads(self, name: str, axis: int = 0) -> Tensor:
         """Neighbouring ranks hold the same head if there are fewer heads than ranks."""
-        dim, ranks = self._config.head_dim, self._comm.size
+        dim, ranks = self._config.head_dim, self._ranks
         heads = self._shapes[f"{name}.weight"][axis] // dim
-        first = self._comm.rank * heads // ranks
+        first = self._rank * heads // ranks
         part = slice(first * dim, (first + max(1, heads // ranks)) * dim)
         return self.replicated(name, *[slice(None)] * axis, part)
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,6 @@ from torch import Tensor
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.ops.comm.lamport import share_of
 from kimi_k3_vl.ops.moe.mxfp4 import Experts, to_blocks
-from kimi_k3_vl.runner.memory.footprint import Footprint
 from kimi_k3_vl.weights.checkpoint import WeightSource
 from kimi_k3_vl.weights.manifest import MX_GROUP, mxfp4_tensors, text_tensors
 
@@ -31,13 +30,19 @@ class Shard:
         self.rank, self.size = rank, deployment.mapping.tp_size
         self.dtype: torch.dtype = getattr(torch, deployment.dtype)
         self._source = source
-        shown = rank == 0 and device.type != "meta"
-        self._progress = _Progress(Footprint(deployment).weights(), shown)
+        self._progress = _Progress()
         self._table = {entry[0]: entry[1:] for entry in text_tensors(self.config, experts=False)}
         moe_tp, moe_ep = deployment.mapping.expert_split
         self.experts = _part(self.config.num_experts, rank % moe_ep, moe_ep)
         groups = _part(self.config.expert_width // MX_GROUP, rank // moe_ep, moe_tp)
         self._expert_slice = range(groups.start * MX_GROUP, groups.stop * MX_GROUP)
+
+    def with_progress(self, layers: range) -> Iterator[int]:
+        """Yields the layers to load, while the group's first rank logs how far it has come."""
+        for done, layer in enumerate(layers):
+            if done and self.rank == 0 and self.device.type != "meta":
+                self._progress.report(done, len(layers))
+            yield layer
 
     def replicated(self, name: str, *index: slice) -> Tensor:
         name = self.config.tensor_prefix + name
@@ -94,22 +99,23 @@ class Shard:
 
 
 class _Progress:
-    """Logs how much of a rank's weights has been read, every few seconds."""
+    """Counts the bytes that a rank has kept, and logs them every few seconds."""
 
-    def __init__(self, total: int, shown: bool) -> None:
-        self._total, self._shown, self._done = total, shown, 0
+    def __init__(self) -> None:
+        self._bytes = 0
         self._start = self._reported = time.monotonic()
 
     def count(self, tensor: Tensor) -> Tensor:
-        self._done = min(self._total, self._done + tensor.nbytes)
-        now = time.monotonic()
-        if self._shown and self._done and now - self._reported > _REPORT_SECONDS:
-            self._reported, rate = now, self._done / (now - self._start)
-            logger.info(
-                "rank 0 has read %.1f of %.1f GB at %.2f GB/s; about %.0f s are left",
-                self._done / 1e9, self._total / 1e9, rate / 1e9, (self._total - self._done) / rate,
-            )  # fmt: skip
+        self._bytes += tensor.nbytes
         return tensor
+
+    def report(self, done: int, layers: int) -> None:
+        if (now := time.monotonic()) - self._reported > _REPORT_SECONDS:
+            self._reported, seconds, gigabytes = now, now - self._start, self._bytes / 1e9
+            logger.info(
+                "rank 0 has read %d of %d layers, %.1f GB at %.2f GB/s; about %.0f s are left",
+                done, layers, gigabytes, gigabytes / seconds, seconds * (layers - done) / done,
+            )  # fmt: skip
 
 
 def read_share(

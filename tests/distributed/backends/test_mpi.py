@@ -32,7 +32,12 @@ def run_script(folder, processes, engines, failing_rank=None):
 
 
 def test_a_script_on_16_processes_runs_once_and_matches_the_oracle_in_every_model(tmp_path):
-    engines = [*map(support.target_options, support.TARGETS), {"tensor_parallel_size": 16}]
+    two_stages = support.target_options("tp8_moetp8ep1") | {"pipeline_parallel_size": 2}
+    engines = [
+        *map(support.target_options, list(support.TARGETS)[:2]),
+        two_stages,
+        {"tensor_parallel_size": 16},
+    ]
     drafter = drafters.fitted("dspark", oracle.HERE / "tiny", tmp_path)
     engines.append(support.target_options("tp16_moetp4ep4") | {"speculative_config": drafter})
     status, output = run_script(tmp_path, 16, engines)
@@ -40,7 +45,7 @@ def test_a_script_on_16_processes_runs_once_and_matches_the_oracle_in_every_mode
     assert output.count("the script has ended") == 1
     names, cycles, logits = zip(*torch.load(tmp_path / "out.pt"), strict=True)
     assert names == (*support.TARGETS, "generic", "tp16_moetp4ep4")
-    assert [count > 0 for count in cycles] == [False, False, False, True]
+    assert [count > 0 for count in cycles] == [False] * 4 + [True]
     for prompts in logits:
         for rows, name in zip(prompts, ("short", "image"), strict=True):
             oracle.assert_rows_within(rows, WANT[f"{name}.greedy_logits"][:3], oracle.FP32_LIMIT)
@@ -49,7 +54,7 @@ def test_a_script_on_16_processes_runs_once_and_matches_the_oracle_in_every_mode
 def test_a_world_of_the_wrong_size_is_refused_once(tmp_path):
     status, output = run_script(tmp_path, 2, [{"tensor_parallel_size": 16}])
     assert status != 0
-    assert output.count("tensor_parallel_size is 16, but MPI started 2 processes") == 1
+    assert output.count("is 16 and pipeline_parallel_size is 1, but MPI started 2 processes") == 1
 
 
 def test_a_rank_that_fails_ends_the_job_and_is_named(tmp_path):

@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from kimi_k3_vl.batch import KdaCache
+from kimi_k3_vl.config.cache import CacheSpec
+from kimi_k3_vl.config.graphs import batch_sizes
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.config.options import CudaGraphConfig, Options
-from kimi_k3_vl.runner.executor.graphs import graph_sizes
-from kimi_k3_vl.runner.memory.caches import CacheLayout
+from kimi_k3_vl.runner.memory.caches import LayerCaches
 from kimi_k3_vl.runner.scheduler.output import Capacity
 from tests import oracle
 
@@ -15,8 +16,8 @@ SLOT_BYTES = 2 * (2 * 128 * 128 * 4 + 3 * 2 * 128 * 3 * 2)
 
 
 def test_layers_are_interleaved_without_overlap_on_aligned_strides():
-    layout = CacheLayout(Options(tensor_parallel_size=16).deployment(CONFIG, "cpu"))
-    caches = layout.allocate(Capacity(2, 3, 192, 64), torch.device("cpu"))
+    layout = CacheSpec.of(Options(tensor_parallel_size=16).deployment(CONFIG, "cpu"))
+    caches = LayerCaches(layout, Capacity(2, 3, 192, 64), torch.device("cpu"))
     views = []
     for cache in caches:
         if isinstance(cache, KdaCache):
@@ -43,4 +44,4 @@ def test_layers_are_interleaved_without_overlap_on_aligned_strides():
     ],
 )
 def test_graph_sizes_stay_within_the_batch_limit(config, max_batch_size, sizes):
-    assert graph_sizes(config, max_batch_size) == sizes
+    assert batch_sizes(config, max_batch_size) == sizes

@@ -9,6 +9,7 @@ import torch
 
 from kimi_k3_vl import LLM, SamplingParams, routing
 from kimi_k3_vl.bench import REAL_SIZE
+from kimi_k3_vl.config.cache import CacheSpec
 from kimi_k3_vl.config.deployment import Deployment, Mapping, pages_for
 from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.config.model import ModelConfig
@@ -18,7 +19,7 @@ from kimi_k3_vl.layers.drafter import Drafter
 from kimi_k3_vl.layers.model import KimiK3
 from kimi_k3_vl.layers.vision import VisionEncoder
 from kimi_k3_vl.runner.executor.inputs import Inputs
-from kimi_k3_vl.runner.memory.caches import CacheLayout
+from kimi_k3_vl.runner.memory.caches import LayerCaches
 from kimi_k3_vl.runner.memory.footprint import Footprint
 from kimi_k3_vl.runner.memory.plan import MemoryPlan
 from kimi_k3_vl.runner.scheduler.output import Capacity, ScheduledRequest, SchedulerOutput
@@ -54,8 +55,12 @@ def test_weights_slots_and_pages_are_exact(config, mapping, dtype):
     _, resident = build(KimiK3, deployment, rank=mapping.tp_size - 1)
     assert 0 <= resident - footprint.weights() <= COUNTERS
     with Allocations() as seen:
-        CacheLayout(deployment).allocate(Capacity(3, 10, 640, 64, snapshots=2), META)
-    assert 0 <= seen.peak - (6 * footprint.slot() + 11 * footprint.page()) <= COUNTERS
+        LayerCaches(footprint.cache, Capacity(3, 10, 640, 64, snapshots=2), META)
+    assert (
+        0
+        <= seen.peak - (6 * footprint.cache.slot_bytes + 11 * footprint.cache.page_bytes)
+        <= COUNTERS
+    )
 
 
 @pytest.mark.parametrize("target", ["tp16_moetp4ep4", "tp16_moetp16ep1"])
@@ -64,12 +69,12 @@ def test_a_targets_workspaces_and_the_peak_of_a_chunk_are_bounded_closely(target
     config = dataclasses.replace(REAL, is_kda=(True, *[False] * 7), attn_res_block_size=1)
     config = dataclasses.replace(config, vocab_size=1024)  # since the meta device copies the head
     deployment = Deployment(config, routing.target_mapping(target), "sm_90")
-    footprint, layout = Footprint(deployment), CacheLayout(deployment)
+    footprint, layout = Footprint(deployment), CacheSpec.of(deployment)
     model, resident = build(routing.target_class(target), deployment)
     assert resident - footprint.weights() == pytest.approx(footprint.workspaces(), rel=0.01)
     pages = list(range(1, 1 + pages_for(81920)))
     capacity = Capacity(1, len(pages), 81920, 8192)
-    caches, inputs = layout.allocate(capacity, META), Inputs(capacity, layout.page_stride, META)
+    caches, inputs = LayerCaches(layout, capacity, META), Inputs(capacity, layout.page_stride, META)
 
     def peak(tokens, cached):
         batch = inputs.load(SchedulerOutput([ScheduledRequest([0] * tokens, cached, 1, pages)], []))
@@ -90,7 +95,9 @@ def test_a_drafters_weights_and_pages_are_exact(case, ranks):
     with Allocations() as seen:
         drafter = Drafter(config, SyntheticWeights(TINY), Loopback(ranks, False), like, like, 1)
     assert drafter.layers and 0 <= seen.live - footprint.drafter() <= COUNTERS
-    assert footprint.page() == CacheLayout(deployment).page_bytes
+    with Allocations() as seen:
+        LayerCaches(footprint.cache, Capacity(0, 9, 640, 64), META)
+    assert seen.peak == footprint.cache.slot_bytes + 10 * footprint.cache.page_bytes
 
 
 def test_the_towers_weights_are_exact():
@@ -131,4 +138,4 @@ def test_an_engine_at_its_limits_stays_within_its_plan(tmp_path):
     plan = MemoryPlan(tmp_path, options, deployment, 10**12)
     peak = torch.cuda.max_memory_reserved() - before
     assert (plan.slots, plan.pages) == (capacity.slots, capacity.pages)
-    assert peak <= sum(plan.parts.values()) <= 1.4 * peak
+    assert peak <= sum(plan.parts(plan.devices[0]).values()) <= 1.4 * peak

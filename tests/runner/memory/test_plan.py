@@ -35,7 +35,7 @@ def plan(*settings, free, ranks=1, folder=SMALL):
 def leaving(spare, *settings):
     """With four requests, on a GPU that has `spare` bytes beside all but the caches."""
     bare = plan("max_batch_size=4", *settings, free=0)
-    return dataclasses.replace(bare, free=sum(bare.fixed.values()) + spare)
+    return dataclasses.replace(bare, free=sum(bare.devices[0].fixed.values()) + spare)
 
 
 def test_the_cache_takes_its_fraction_of_what_all_else_leaves():
@@ -63,8 +63,8 @@ def test_no_more_pages_are_taken_than_a_full_batch_can_use():
 def test_the_defaults_start_on_an_h200_with_room_for_a_million_tokens(groups, reuse):
     settings = f"moe_expert_parallel_size={groups}", f"kv_cache_config.enable_block_reuse={reuse}"
     chosen = plan(*settings, "max_seq_len=1000000", free=H200_FREE, folder=REAL_SIZE)
-    assert chosen.fits and chosen.fixed["weights"] <= 102e9
-    assert sum(chosen.parts.values()) < H200_FREE
+    assert chosen.fits and chosen.devices[0].fixed["weights"] <= 102e9
+    assert sum(chosen.parts(chosen.devices[0]).values()) < H200_FREE
 
 
 @pytest.mark.parametrize(

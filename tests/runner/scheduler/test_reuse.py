@@ -68,7 +68,7 @@ def test_a_prompt_that_is_cached_whole_still_runs_its_last_token(llm):
 
 def test_what_gave_nan_is_never_reused(llm, monkeypatch):
     with monkeypatch.context() as patch:
-        model = llm.engine.worker.models[0]
+        model = llm.engine.worker.last.models[0]
         patch.setattr(model, "embedding", torch.full_like(model.embedding, math.nan))
         with pytest.raises(GenerationError, match="not finite"):
             cached(llm, LONG)

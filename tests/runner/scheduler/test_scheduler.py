@@ -1,15 +1,18 @@
 import random
+from collections import Counter, deque
 from dataclasses import replace
 
 import pytest
 
 from kimi_k3_vl.runner.scheduler.output import RESERVED, Capacity, Drafting
-from kimi_k3_vl.runner.scheduler.scheduler import Scheduler
+from kimi_k3_vl.runner.scheduler.scheduler import Policy, Scheduler
 from tests.runner.support import assert_all_free, make_request
 
 
 def scheduler_with(lengths, slots=4, pages=16, budget=64, chunked=True):
-    scheduler = Scheduler(Capacity(slots, pages, pages * 64, budget), chunked)
+    scheduler = Scheduler(
+        Capacity(slots, pages, pages * 64, budget), Policy(chunked_prefill=chunked)
+    )
     requests = [make_request(range(length)) for length in lengths]
     for request in requests:
         scheduler.add(request)
@@ -21,12 +24,13 @@ def step(scheduler):
     plan, seqs = scheduler.schedule()
     for seq in seqs:
         seq.request.tokens += [] if seq.prefilling else [0]
+        scheduler.commit(seq, seq.cached)
     return [len(row.tokens) for row in plan.contexts], len(plan.generations)
 
 
 def test_a_long_prompt_is_chunked_into_what_generation_leaves_of_the_budget():
     scheduler, _ = scheduler_with([3, 20], budget=10)
-    assert [step(scheduler) for _ in range(4)] == [([3, 7], 0), ([9], 1), ([4], 1), ([], 2)]
+    assert [step(scheduler) for _ in range(4)] == [([7, 3], 0), ([9], 1), ([4], 1), ([], 2)]
 
 
 def test_without_chunking_a_prompt_waits_until_it_fits_whole():
@@ -65,25 +69,40 @@ class Machine:
     """
 
     def __init__(self, capacity, rng):
-        self.states, self.cache, self.carried = {}, {}, []
+        self.states, self.cache, self.carried, self.tables = {}, {}, {}, {}
         self.capacity, self.rng = capacity, rng
 
     def run(self, plan):
         """Each row's new tokens."""
         for source, target in plan.restores:
             self.states[target] = self.states[source]
-        assert len(plan.sources) in (0, len(plan.generations))
-        rows = list(plan.rows)
-        for index, source in enumerate(plan.sources, len(plan.contexts)):
-            row, (token, dropped) = rows[index], self.carried[source]
-            rows[index] = replace(row, tokens=[token], cached=row.cached - dropped)
-        results = [self.advance(row, plan.width) for row in rows]
-        for row in rows:
+        rows = []
+        for index, row in enumerate(plan.rows):
+            if row.pages:
+                self.tables[row.slot] = [
+                    *self.tables.get(row.slot, [])[: row.first_page],
+                    *row.pages,
+                ]
+            row = replace(row, pages=self.tables[row.slot])
+            if index >= len(plan.contexts):
+                cached, token = self.carried[row.slot]
+                row = replace(row, tokens=[token], cached=cached)
+            rows.append(row)
+        widths = [1] * len(plan.contexts) + [plan.width] * len(plan.generations)
+        results = list(map(self.advance, rows, widths))
+        for row, tokens in zip(rows, results, strict=True):
             state = self.states[row.slot]
             assert state == tuple(self.cache[row.pages[p // 64], p % 64] for p in range(len(state)))
+            self.carried[row.slot] = len(state), tokens[-1]
+        for row in rows[plan.unfinished :] if plan.draft_next else ():
+            length = len(self.states[row.slot])
+            for position in range(length, length + self.capacity.drafting.lookahead):
+                self.cache[row.pages[position // 64], position % 64] = None
+        assert max(Counter(index for index, _, _ in plan.snapshots).values(), default=0) <= 2
+        for index, tokens, slot in plan.snapshots:
+            self.states[slot] = self.states[rows[index].slot][: rows[index].cached + tokens]
         for source, target in plan.saves:
             self.states[target] = self.states[source]
-        self.carried = [(tokens[-1], plan.width - len(tokens)) for tokens in results]
         return results
 
     def advance(self, row, width):
@@ -97,7 +116,7 @@ class Machine:
                 state += (tokens[-1],)
                 tokens.append(next_token(state))
         if width > 1:
-            rubbish = (None,) * (self.capacity.drafting.lookahead - len(tokens))
+            rubbish = (None,) * (width - len(tokens))
         for position, token in enumerate(state[row.cached :] + rubbish, row.cached):
             assert position < self.capacity.max_seq_len
             self.cache[row.pages[position // 64], position % 64] = token
@@ -112,7 +131,7 @@ def next_token(tokens):
 def assert_accounted_for(scheduler, capacity):
     seqs = scheduler.running.values()
     slots = [seq.slot for seq in seqs]
-    slots += [step.snapshot for seq in seqs for step in seq.pending if step.snapshot]
+    slots += [slot for seq in seqs for step in seq.pending for slot in step.snapshots.values()]
     slots += [*scheduler.slots.free, *scheduler.snapshots.free]
     assert sorted(slots) == list(range(1, 1 + capacity.slots + capacity.snapshots))
     pages = [*{page for seq in seqs for page in seq.pages}, *scheduler.pages.free]
@@ -127,9 +146,13 @@ def test_under_random_load_every_row_finds_its_own_history_and_everything_is_fre
     rng = random.Random(seed)
     chunked, overlap, snapshots = seed % 2 == 0, seed % 8 < 6, (0, 2, 8)[seed % 3]
     budget = rng.choice([24 if drafting else 7, 70, 300]) if chunked else 200
-    capacity = Capacity(4, 5, 256, budget, snapshots, drafting)
-    scheduler, machine = Scheduler(capacity, chunked), Machine(capacity, rng)
-    requests, step = [], []
+    stages = (1, 1, 2, 3, 4)[seed % 5]
+    capacity = Capacity(4, 6, 256, budget, snapshots, drafting)
+    scheduler, machine = (
+        Scheduler(capacity, Policy(stages, chunked, overlap, 50)),
+        Machine(capacity, rng),
+    )
+    requests, steps = [], deque()
 
     def arrive():
         earlier = rng.choice(requests[-4:]).tokens if requests else []
@@ -142,7 +165,7 @@ def test_under_random_load_every_row_finds_its_own_history_and_everything_is_fre
         scheduler.add(requests[-1])
 
     def land():
-        for row, seq, tokens, is_sampled in step:
+        for row, seq, tokens, is_sampled in steps.popleft():
             if scheduler.holds(seq):
                 known = seq.request.tokens
                 for token in tokens[: seq.request.max_len - len(known)] if is_sampled else ():
@@ -151,19 +174,19 @@ def test_under_random_load_every_row_finds_its_own_history_and_everything_is_fre
                 scheduler.commit(seq, len(known) - 1 if is_sampled else row.end)
                 if len(seq.request.tokens) == seq.request.max_len:
                     scheduler.remove(seq.request)
-        step.clear()
 
     while len(requests) < 30 or not scheduler.idle:
         if len(requests) < 30 and (scheduler.idle or rng.random() < 0.05):
-            arrive()
+            for _ in range(rng.choice([1, 1, 3])):
+                arrive()
         plan, seqs = scheduler.schedule()
-        assert seqs or step
+        assert seqs or steps
         assert sum(len(row.tokens) for row in plan.rows) <= capacity.max_num_tokens
         assert all(len(row.tokens) == plan.width and row.cached for row in plan.generations)
-        tokens = machine.run(plan) if seqs else []
-        land()
-        step += zip(plan.rows, seqs, tokens, [not s.prefilling for s in seqs], strict=True)
-        if not overlap:
+        if seqs:
+            sampled = [row >= plan.unfinished for row in range(len(seqs))]
+            steps.append(list(zip(plan.rows, seqs, machine.run(plan), sampled, strict=True)))
+        if not seqs or len(steps) > stages:
             land()
         if rng.random() < 0.01 and not scheduler.idle:
             scheduler.remove(rng.choice([*scheduler.running, *scheduler.waiting]))

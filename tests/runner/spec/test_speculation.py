@@ -58,7 +58,7 @@ def test_the_target_gives_the_oracles_tokens_and_logits_in_narrow_and_wide_cycle
 ):
     support.write_script(script, SHORT + GREEDY, wrong={15})
     with speculating(**support.target_options("tp16_moetp4ep4")) as llm:
-        assert type(llm.engine.worker.spec_decoder._parts[0].drafter).__name__ == "DecodeDrafter"
+        assert type(llm.engine.worker.last.spec_decoder.drafters[0]).__name__ == "DecodeDrafter"
         alone = reply(llm, max_tokens=12)
         first, second = llm.generate([SHORT, SHORT + GREEDY[:4]], greedy(9))
     assert (alone.token_ids, alone.acceptance.cycles) == (GREEDY[:12], 2)
@@ -68,12 +68,14 @@ def test_the_target_gives_the_oracles_tokens_and_logits_in_narrow_and_wide_cycle
 
 def held(engine, seq):
     """All that the caches hold for a request: a list of [rows, values]."""
-    caches, length, parts = engine.worker.caches[0], seq.committed, []
+    caches, length, parts = engine.worker.last.caches[0], seq.committed, []
     for cache in caches:
         if isinstance(cache, KdaCache):
             parts += [cache.state[seq.slot].flatten(1), cache.conv[seq.slot].T]
         else:
-            pages = torch.tensor(seq.pages) * engine.worker.layout.page_stride + cache.page_offset
+            pages = (
+                torch.tensor(seq.pages) * engine.worker.last.spec.page_stride + cache.page_offset
+            )
             parts.append(cache.pages[pages].flatten(0, 1)[:length])
     parts.append(caches.draft.pages[seq.pages].movedim(4, 1).flatten(0, 1)[:length].flatten(1))
     return [part.clone() for part in parts]
@@ -90,7 +92,7 @@ def test_after_every_count_of_accepted_drafts_all_state_is_that_of_plain_decodin
             engine.add(requests[-1])
         for step in itertools.takewhile(lambda _: not scheduler.idle, itertools.count()):
             with monkeypatch.context() as patch:
-                allowed = make_room if drafts_in(step) else lambda seqs: 1
+                allowed = make_room if drafts_in(step + 1) else lambda seqs: False
                 patch.setattr(scheduler, "_make_room_for_drafts", allowed)
                 counts = Counter(request for request, _ in engine.step())
             for request, seq in scheduler.running.items():
@@ -131,7 +133,7 @@ def test_every_kind_of_sampling_gives_plain_decodings_tokens_in_padded_graphs(sp
     with speculating("dflash") as llm:
         worker = llm.engine.worker
         for mode in SamplingMode:
-            support.fake_graph(worker, SchedulerOutput([], [], width=8, cycle=mode).padded(2))
+            support.fake_graph(worker, SchedulerOutput([], [], width=8, mode=mode).padded(2))
         for each, want in zip(settings, wanted, strict=True):
             support.write_script(script, SHORT + want.token_ids, wrong={16})
             got = reply(llm, **each)
@@ -191,7 +193,7 @@ def test_drafts_follow_chunked_prompts_with_images(speculating, script):
     prompt = {"prompt_token_ids": prompt_ids("tiny", "image"), "multi_modal_data": images}
     with speculating(max_num_tokens=13) as llm:
         output = llm.generate(prompt, greedy(16)).outputs[0]
-        pages = llm.engine.worker.caches[0].draft.pages
+        pages = llm.engine.worker.last.caches[0].draft.pages
         assert pages[1:].movedim(4, 1).flatten(0, 1)[: len(expanded)].isfinite().all()
     assert_continues_as_the_oracle(output, "tiny", "image")
     assert output.acceptance.cycles == 2
@@ -221,7 +223,7 @@ def test_a_reply_that_was_drafted_across_a_page_is_reused_with_the_drafters_rows
                 assert request.acceptance.cycles == 2
             plans = support.record_plans(engine)
             result = llm.generate(LONG, greedy(9))
-            rows[reuse] = engine.worker.caches[0].draft.pages[plans[0].rows[0].pages[:2]]
+            rows[reuse] = engine.worker.last.caches[0].draft.pages[plans[0].rows[0].pages[:2]]
         assert result.cached_tokens == 128 * reuse
         assert_continues_as_the_oracle(result.outputs[0], "tiny", "long")
     oracle.assert_rows_within(rows[True], rows[False], oracle.FP32_LIMIT)
@@ -261,7 +263,6 @@ def test_a_request_that_turns_nan_in_a_cycle_fails_alone(speculating, script):
         ({"max_draft_len": 8}, {}, r"set max_draft_len \(8\) to at most 7"),
         ({}, {"max_num_tokens": 7}, "max_num_tokens must be at least 8"),
         ({}, {"tensor_parallel_size": 3}, "the drafter's num_attention_heads is 16"),
-        ({}, support.target_options("tp16_moetp16ep1"), "moe_expert_parallel_size to 4"),
     ],
 )
 def test_speculation_that_cannot_run_is_refused(speculating, drafting, options, message):

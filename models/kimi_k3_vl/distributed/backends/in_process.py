@@ -21,9 +21,15 @@ class InProcessRanks(OneProcess):
     All use the calling thread, and so its stream and its torch modes, which `work` must not change.
     """
 
-    def __init__(self, size: int, device: torch.device, peer_memory: bool = True) -> None:
-        self.device, self.ranks_per_device, self.exchanges = device, size, 0
-        self.description = "1 rank" if size == 1 else f"{size} ranks in one process"
+    def __init__(
+        self, size: int, device: torch.device, peer_memory: bool = True, stages: int = 1
+    ) -> None:
+        """`size` is that of one stage's group."""
+        super().__init__(device, stages)
+        self.peer_memory, self.ranks_per_device = peer_memory, size * stages
+        self.description = (
+            "1 rank" if size * stages == 1 else f"{size * stages} ranks in one process"
+        )
         self._comms = [_TurnTaker(rank, size, peer_memory) for rank in range(size)]
 
     def run(self, work: Callable[[Communicator], T]) -> list[T]:

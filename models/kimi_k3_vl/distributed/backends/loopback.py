@@ -44,12 +44,15 @@ class Loopback:
 
 
 class LoopbackRank(OneProcess, Loopback):
-    """Rank 0 alone, which is its own communicator."""
+    """The first rank of each stage alone, which is its own communicator."""
 
-    def __init__(self, size: int, device: torch.device, peer_memory: bool = True) -> None:
-        super().__init__(size, peer_memory)
-        self.device, self.ranks_per_device, self.exchanges = device, 1, 0
-        self.description = f"1 of {size} ranks in loopback (replies mean nothing)"
+    def __init__(
+        self, size: int, device: torch.device, peer_memory: bool = True, stages: int = 1
+    ) -> None:
+        OneProcess.__init__(self, device, stages)
+        Loopback.__init__(self, size, peer_memory)
+        self.ranks_per_device = stages
+        self.description = f"{stages} of {size * stages} ranks in loopback (replies mean nothing)"
 
     def run(self, work: Callable[[Communicator], T]) -> list[T]:
         return [work(self)]

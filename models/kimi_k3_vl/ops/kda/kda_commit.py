@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import KdaCache
+from kimi_k3_vl.config.cache import RECORD_PLANES
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.kda.kda_decode import kda_decode, require_slots
-from kimi_k3_vl.ops.kda.kda_verify import PLANES
 
 
 class KdaCommit(Op):
@@ -51,7 +51,7 @@ class KdaCommit(Op):
         self, draw: RandomInputs, layers: int, rows: int, kept: list[int], heads: int
     ) -> dict[str, Any]:
         given = [kda_decode.example(draw, len(kept), heads) for _ in range(layers)]
-        records = draw.normal(layers, len(kept) * rows, PLANES, heads * 128, std=0.5)
+        records = draw.normal(layers, len(kept) * rows, RECORD_PLANES, heads * 128, std=0.5)
         return {
             "records": records.float(),
             "caches": [each["cache"] for each in given],

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import KdaCache
+from kimi_k3_vl.config.cache import RECORD_PLANES
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.kda.kda_decode import KdaCore, kda_decode, require_slots
 
 MAX_ROWS = 16
-PLANES = 6  # of a token's record: raw q, k and v; the unit key; the decay; the innovation
 
 
 class KdaVerify(Op):
@@ -70,7 +70,7 @@ class KdaVerify(Op):
 
     def example(self, draw: RandomInputs, requests: int, rows: int, heads: int) -> dict[str, Any]:
         given = kda_decode.example(draw, requests, heads)
-        record = draw.normal(requests * rows, PLANES, heads * 128, dtype=torch.float32)
+        record = draw.normal(requests * rows, RECORD_PLANES, heads * 128, dtype=torch.float32)
         return given | {
             "projected": draw.normal(requests * rows, given["projected"].shape[1]),
             "cache": dataclasses.replace(given["cache"], record=record),

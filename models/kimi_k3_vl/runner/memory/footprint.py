@@ -5,61 +5,62 @@ Weights, slots and pages are exact. The rest are upper estimates.
 
 import math
 
-from kimi_k3_vl.config.deployment import TOKENS_AT_ONCE, TOKENS_PER_PAGE, Deployment
-from kimi_k3_vl.config.options import CudaGraphConfig
+from kimi_k3_vl.config.cache import CacheSpec
+from kimi_k3_vl.config.deployment import TOKENS_AT_ONCE, Deployment, Stage
+from kimi_k3_vl.config.graphs import batch_sizes, token_buckets
+from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.config.requirements import MXFP4_GROUP
+from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
 from kimi_k3_vl.config.vision import VisionConfig
 
 _FP32 = 4
 _MXFP4_BLOCK_BYTES = MXFP4_GROUP // 2 + 1
-_SMALL_ROWS, _WIDE_ROWS = 8, 64  # of the targets' two sets of exchanges
-_GRAPH_BYTES_A_LAYER = 160 << 10  # what the driver keeps for a layer's launches in one graph
-_SAMPLER_COPIES = 16  # of the logits: sorting them and summing in fp64 is the worst case
-_RECORD_PLANES = 6  # what a KDA layer keeps of a verified row, for each channel
-_KDA_COPIES = 12  # of a prefilled row's channels: its projections, its chunk's operands, its output
-_TOWER_SPAN = 4096  # patches that pass through a block's projections together
+_GRAPH_BYTES_A_LAYER = 160 << 10  # The driver keeps this much for a layer's launches in one graph.
+_SAMPLER_COPIES = 16  # Sorting the logits and summing them in fp64 takes this many copies of them.
+_KDA_COPIES = (
+    12  # A prefilled row's projections, operands and output are this many of its channels.
+)
+_SAMPLING_MODES = 3  # The last stage has a graph for each way of choosing among drafts.
+_TOWER_SPAN = 4096  # This many patches pass through a block's projections together.
 
 
 class Footprint:
-    """Of the rank that holds the most."""
+    """It describes the rank of a stage that holds the most. Without a stage, it takes all
+    layers."""
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(
+        self, deployment: Deployment, stage: Stage | None = None, max_concurrency: int | None = None
+    ) -> None:
+        self._max_concurrency = max_concurrency
         config = self._config = deployment.config
+        self.stage = stage = stage or Stage(0, range(config.num_layers), True)
+        self.cache, self._deployment = CacheSpec.of(deployment, stage), deployment
         self._ranks, self._drafter = deployment.mapping.tp_size, deployment.drafter
         self._item = _FP32 if deployment.dtype == "float32" else 2
         self._kda_heads = config.kda_heads // self._ranks
         self._mla_heads = config.mla_heads // self._ranks
-        self._kda_layers = sum(config.is_kda)
-        self._mla_layers = config.num_layers - self._kda_layers
         self._latents = config.q_rank + config.kv_rank + config.rope_dim
         moe_tp, moe_ep = deployment.mapping.expert_split
         self._experts = math.ceil(config.num_experts / moe_ep)
         self._expert_blocks = math.ceil(config.expert_width // MXFP4_GROUP / moe_tp)
 
     def weights(self) -> int:
-        config, hidden = self._config, self._config.hidden_size
-        dense_layers = min(config.dense_layers, config.num_layers)
-        return (
-            self._item * hidden * (config.vocab_size + 1 + self._share(config.vocab_size))
-            + config.num_layers * 2 * hidden * (_FP32 + self._item)
-            + self._kda_layers * self._kda()
-            + self._mla_layers * self._mla()
-            + dense_layers * self._mlp(config.dense_width)
-            + (config.num_layers - dense_layers) * self._moe()
+        config, hidden, stage = self._config, self._config.hidden_size, self.stage
+        dense_layers = len(range(stage.layers.start, min(config.dense_layers, stage.layers.stop)))
+        embeds = stage.is_first or (stage.is_last and self._drafter is not None)
+        ends = (
+            embeds * config.vocab_size
+            + stage.is_first
+            + stage.is_last * self._share(config.vocab_size)
         )
-
-    def slot(self) -> int:
-        """One request's state and convolution window in every KDA layer."""
-        dim, taps = self._config.kda_head_dim, self._config.conv_taps
-        parts = dim * _FP32, 3 * (taps - 1) * self._item
-        return self._kda_layers * sum(_round_up(self._kda_heads * dim * p, 16) for p in parts)
-
-    def page(self) -> int:
-        """The rows of every MLA layer, and the drafter's keys and values."""
-        row = max(1, self._mla_layers) * (self._config.kv_rank + self._config.rope_dim)
-        if drafter := self._drafter:
-            row += len(drafter.windows) * 2 * drafter.local_heads(self._ranks)[1] * drafter.head_dim
-        return TOKENS_PER_PAGE * row * self._item
+        return (
+            self._item * hidden * ends
+            + len(stage.layers) * 2 * hidden * (_FP32 + self._item)
+            + self.cache.kda_layers * self._kda()
+            + self.cache.mla_layers * self._mla()
+            + dense_layers * self._mlp(config.dense_width)
+            + (len(stage.layers) - dense_layers) * self._moe()
+        )
 
     def workspaces(self) -> int:
         """The buffers of the decode path's exchanges."""
@@ -67,12 +68,12 @@ class Footprint:
         shares = sum(map(self._share, (config.vocab_size, config.latent_size, config.num_experts)))
         gathered = self._ranks * (_FP32 * shares + self._item * self._share(self._latents))
         reduced = 2 * self._reduction(config.hidden_size) + self._reduction(config.latent_size)
-        drafting = 3 * self._reduction(config.hidden_size) if self._drafter else 0
-        return (_SMALL_ROWS + _WIDE_ROWS) * gathered + reduced + drafting
+        drafting = 3 * self._reduction(config.hidden_size) if self.drafter() else 0
+        return (MAX_SMALL_TOKENS + MAX_WIDE_TOKENS) * gathered + reduced + drafting
 
     def drafter(self) -> int:
         """Its weights. It has no embedding or head of its own."""
-        if not (drafter := self._drafter):
+        if not (drafter := self._drafter) or not self.stage.is_last:
             return 0
         hidden, dim = drafter.hidden_size, drafter.head_dim
         heads, kv_heads = drafter.local_heads(self._ranks)
@@ -87,7 +88,7 @@ class Footprint:
     def activations(self, tokens: int, requests: int) -> int:
         """The peak of a step, with its sampling."""
         config = self._config
-        rows = tokens if tokens <= _WIDE_ROWS else math.ceil(tokens / self._ranks)
+        rows = tokens if tokens <= MAX_WIDE_TOKENS else math.ceil(tokens / self._ranks)
         bank = self._item * rows * (config.num_attn_res_blocks + 4) * config.hidden_size
         each = self._item * (config.hidden_size + 3 * config.latent_size)
         each += 2 * _FP32 * (config.latent_size + config.num_experts)
@@ -97,25 +98,27 @@ class Footprint:
         span = TOKENS_AT_ONCE * (2 * config.kv_rank + expanded)
         attention = tokens * _KDA_COPIES * self._kda_heads * config.kda_head_dim + span
         scratch = self._item * max(min(tokens, TOKENS_AT_ONCE) * routed, attention)
-        verifying = 0
-        if drafter := self._drafter:
-            each += self._item * len(drafter.taps) * config.hidden_size
-            record = _RECORD_PLANES * _FP32 * self._kda_heads * config.kda_head_dim
-            rows = requests * drafter.lookahead
-            verifying = rows * self._kda_layers * record + self._logits(2 * rows)
-        return bank + tokens * each + scratch + verifying + _SAMPLER_COPIES * self._logits(requests)
+        if self._drafter:
+            each += self._item * len(self._drafter.taps) * config.hidden_size
+        return bank + tokens * each + scratch + self._in_flight(rows) + self._sampling(requests)
 
-    def graphs(self, settings: CudaGraphConfig | None, requests: int) -> int:
-        """Each keeps its launches and its logits. They share the activations of the largest."""
-        if settings is None or settings.batch_sizes == []:
+    def graphs(self, options: Options, requests: int, shared_gpu: bool) -> int:
+        """Each keeps its launches. They share the activations of the largest."""
+        settings, layers = options.cuda_graph_config, len(self.stage.layers)
+        sizes = batch_sizes(settings, requests)
+        buckets = token_buckets(settings, options.max_num_tokens, shared_gpu)
+        count, tokens = len(sizes) + len(buckets), max([0, *sizes, *buckets])
+        if self._drafter and sizes:
+            drafting = self._drafting_requests(requests)
+            count += len(batch_sizes(settings, drafting)) * (
+                _SAMPLING_MODES if self.stage.is_last else 1
+            )
+            tokens = max(tokens, drafting * self._drafter.lookahead)
+        if not tokens:
             return 0
-        sizes = settings.batch_sizes
-        rows = min(requests, max(sizes or [settings.max_batch_size or _WIDE_ROWS]))
-        count = len(sizes) if sizes else min(rows, 8) + rows // 8
-        each = _GRAPH_BYTES_A_LAYER * self._config.num_layers + self._logits(rows)
-        if self._drafter:  # Each size has a second graph, which verifies and drafts.
-            return 2 * count * each + self.activations(rows * self._drafter.lookahead, rows)
-        return count * each + self.activations(rows, 0)
+        # Sampling runs inside a graph only when it has drafts.
+        shared = self.activations(tokens, requests if self._drafter else 0)
+        return count * layers * _GRAPH_BYTES_A_LAYER + shared + self._logits(max([0, *sizes]))
 
     def tower(self, vision: VisionConfig) -> int:
         width, inner = vision.width, vision.heads * vision.head_dim
@@ -131,6 +134,30 @@ class Footprint:
         kept = max(4 * vision.width, 2 * (vision.width + inner), projected)
         passing = 8 * max(vision.mlp_width, 2 * inner, 3 * vision.patch**2)
         return self._item * (patches * kept + min(patches, _TOWER_SPAN) * passing)
+
+    def _drafting_requests(self, requests: int) -> int:
+        assert self._drafter
+        by_default = max(1, MAX_WIDE_TOKENS // (self._drafter.drafts + 1))
+        return min(requests, self._max_concurrency or by_default)
+
+    def _in_flight(self, rows: int) -> int:
+        """The boundary's buffer on the way in, and a copy for each step that is on its way out."""
+        deployment, stage = self._deployment, self.stage
+        planes = 0 if stage.is_first else deployment.boundary_planes(stage.layers.start)
+        if not stage.is_last:
+            planes += (1 + deployment.mapping.pp_size) * deployment.boundary_planes(
+                stage.layers.stop
+            )
+        return self._item * planes * rows * self._config.hidden_size
+
+    def _sampling(self, requests: int) -> int:
+        """With a drafter, this counts the records of drafts, which wait on every stage."""
+        rows, records = requests, 0
+        if self._drafter:
+            verified = self._drafting_requests(requests) * self._drafter.lookahead
+            copies = 1 if self.stage.is_last else 1 + self._deployment.mapping.pp_size
+            rows, records = rows + verified, copies * verified * self.cache.record_bytes
+        return records + self.stage.is_last * _SAMPLER_COPIES * self._logits(rows)
 
     def _kda(self) -> int:
         config, heads, dim = self._config, self._kda_heads, self._config.kda_head_dim
@@ -162,7 +189,9 @@ class Footprint:
     def _reduction(self, width: int) -> int:
         """A small step sends whole rows to every rank, and a wide one sends shares twice."""
         return (
-            self._item * self._ranks * (_SMALL_ROWS * width + 2 * _WIDE_ROWS * self._share(width))
+            self._item
+            * self._ranks
+            * (MAX_SMALL_TOKENS * width + 2 * MAX_WIDE_TOKENS * self._share(width))
         )
 
     def _logits(self, rows: int) -> int:

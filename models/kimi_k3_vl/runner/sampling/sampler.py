@@ -110,14 +110,23 @@ def draw_ahead(logits: Tensor, draws: Tensor, starts: Tensor) -> SamplerOutput:
     )
 
 
+def warm_up_sampler(vocab_size: int, device: torch.device) -> None:
+    """Loads the kernels that sampling launches, which CUDA would do during a first request."""
+    params = SamplingParams(top_p=0.9, logprobs=1, repetition_penalty=2)
+    request = Request([0], 1, 2, params, frozenset(), "")
+    choice = choose(torch.zeros(2, vocab_size, device=device), [SamplingRow(request), None])
+    AsyncOutput(choice, [request, None])
+
+
 class AsyncOutput:
-    """A step's results on their way to the host. In a cycle, each request has `width` rows, of
-    which `kept` says how many stand."""
+    """A step's results on their way to the host. Each of the first `contexts` requests has one
+    row. Each later one has `width` rows, of which `kept` says how many stand."""
 
     def __init__(
         self, choice: SamplerOutput, requests: Sequence[Request | None], width: int = 1,
-        kept: Tensor | None = None,
+        kept: Tensor | None = None, contexts: int = 0,
     ) -> None:  # fmt: skip
+        self._contexts = contexts
         self._requests, self._width, self._errors = requests, width, choice.errors
         wanted = {"best": choice.best, "tokens": choice.tokens, "allowed": choice.allowed}
         params, logits = [request.params for request in requests if request], choice.logits
@@ -139,9 +148,11 @@ class AsyncOutput:
             tensors = zip(self._names, self._download.wait(), strict=True)
             self._host = {name: x if name == "logits" else x.tolist() for name, x in tensors}
             self._kept = self._host.pop("kept", None)
-        first = index * self._width
+        first, count = index, 1
+        if self._kept and (later := index - self._contexts) >= 0:
+            first, count = self._contexts + later * self._width, self._kept[later]
         try:
-            for row in range(first, first + (self._kept[index] if self._kept else 1)):
+            for row in range(first, first + count):
                 if not math.isfinite(self._host["best"][row]):
                     raise GenerationError("the model's logits are not finite")
                 if row in self._errors:

@@ -1,15 +1,15 @@
 """One step's work as values on the host: what the scheduler decides and every rank runs."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from kimi_k3_vl.batch import ImageRows
-
-RESERVED = 0  # the slot and the page that belong to padding rows, and never to a request
+RESERVED = 0  # This slot and this page belong to padding rows, and never to a request.
 
 
 class SamplingMode(enum.Enum):
-    """How a cycle chooses the token after each of its rows."""
+    """How a step that verifies drafts chooses the token after each of its rows."""
 
     GREEDY = "greedy"  # from each rank's best logit
     SAMPLED = "sampled"  # from gathered logits, still within one graph
@@ -18,54 +18,85 @@ class SamplingMode(enum.Enum):
 
 @dataclass(frozen=True)
 class ScheduledRequest:
-    tokens: list[int]  # the new ones; in a cycle, the anchor and a place for each draft
-    cached: int  # of a row with a source, as if the last step had accepted all its drafts
+    """Every rank keeps each slot's page table, so a step carries only the entries that are new."""
+
+    tokens: list[int]
+    cached: int
     slot: int
-    pages: list[int]
+    pages: Sequence[int] = ()
+    first_page: int = 0  # `pages` are the table's entries from this one on.
 
     @property
     def end(self) -> int:
         return self.cached + len(self.tokens)
 
 
+class ScoredPrompt(NamedTuple):
+    """Asks for the logprob of each of `targets` after the first rows of a context."""
+
+    context: int
+    targets: list[int]
+    top_k: int
+
+
 @dataclass(frozen=True)
 class SchedulerOutput:
+    """Contexts that do not reach their prompt's end come first, so the sampled rows are a
+    suffix."""
+
     contexts: list[ScheduledRequest]
     generations: list[ScheduledRequest]
-    images: ImageRows | None = None  # on the CPU
-    # For each of the first generation rows, the row of the last step that sampled its token.
-    sources: list[int] = field(default_factory=list)
-    # Copies from one KDA slot to another, before and after the forward pass.
+    unfinished: int = 0  # This many contexts stop short of their prompt's end.
+    # The generation rows take their tokens and lengths from the device, where their last step left
+    # them. Their `tokens` are then placeholders, and their `cached` is an upper bound.
+    carried: bool = False
+    width: int = 1  # Each generation row has this many tokens: its last one, then any drafts.
+    mode: SamplingMode | None = None  # This is set if the width is more than one.
+    draft_next: bool = False  # The step ends by drafting for its sampled rows' next step.
+    # These copy a KDA state from one slot to another, before and after the forward pass.
     restores: list[tuple[int, int]] = field(default_factory=list)
     saves: list[tuple[int, int]] = field(default_factory=list)
-    width: int = 1  # tokens in each generation row
-    cycle: SamplingMode | None = None  # set if that is more than one
-    draws: list[list[float]] = field(default_factory=list)  # a sampled cycle's, for each row
+    snapshots: list[tuple[int, int, int]] = field(default_factory=list)  # See `Batch.snapshots`.
+    image_rows: list[int] = field(default_factory=list)  # Their embeddings travel on the device.
+    scored: list[ScoredPrompt] = field(default_factory=list)
 
     @property
     def rows(self) -> list[ScheduledRequest]:
         return self.contexts + self.generations
 
+    @property
+    def sampled(self) -> list[ScheduledRequest]:
+        return self.rows[self.unfinished :]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(row.tokens) for row in self.contexts) + self.width * len(self.generations)
+
+    @property
+    def num_verified(self) -> int:
+        """How many of its tokens wait for acceptance before they enter the KDA states."""
+        return self.width * len(self.generations) if self.width > 1 else 0
+
     def padded(self, generations: int) -> "SchedulerOutput":
-        padding = [ScheduledRequest([0] * self.width, 0, RESERVED, [RESERVED])] * generations
+        padding = [ScheduledRequest([0] * self.width, 0, RESERVED)] * generations
         return replace(self, generations=self.generations + padding[len(self.generations) :])
 
 
 @dataclass(frozen=True)
 class Drafting:
-    rows: int  # of a request in a cycle: its anchor and its drafts
-    lookahead: int  # the positions, from the anchor's on, that a cycle needs pages for
-    requests: int  # the most in a cycle
-    threshold: float = 0  # the acceptance length below which a request rests
+    rows: int  # A request verifies this many tokens: its last one, and its drafts.
+    lookahead: int  # The drafter needs pages for this many positions past a request's length.
+    requests: int  # A step with more requests has no drafts.
+    threshold: float = 0  # A request backs off when its acceptance length is below this.
 
 
 @dataclass(frozen=True)
 class Capacity:
     """Slots and pages are numbered from 1, after the reserved ones."""
 
-    slots: int  # also the most requests in a step
+    slots: int  # It is also the most requests that run at once.
     pages: int
     max_seq_len: int
     max_num_tokens: int
-    snapshots: int = 0  # further slots, which hold the states of prefixes; 0 turns reuse off
+    snapshots: int = 0  # These further slots hold the states of prefixes. 0 turns reuse off.
     drafting: Drafting | None = None

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-_WINDOW = 16  # cycles that a request is judged on
-_REST = 256  # tokens, so that useless drafts cost a request a few percent
+_WINDOW = 16  # A request is judged on this many cycles.
+_BACK_OFF = 256  # It then goes this many tokens without drafts, so useless ones cost a few percent.
 
 
 @dataclass
@@ -33,13 +33,13 @@ class Acceptance:
 
 @dataclass
 class AcceptanceWindow:
-    """One request's recent cycles. After a poor window it rests, and then tries again."""
+    """One request's recent cycles. After a poor window it backs off, and then tries again."""
 
-    resumes_at: int = 0  # a length
+    resumes_at: int = 0  # It drafts again from this length on.
     recent: Acceptance = field(default_factory=Acceptance)
 
     def count(self, drafts: int, tokens: int, length: int, threshold: float) -> None:
         self.recent.count(drafts, tokens)
         if self.recent.cycles == _WINDOW:
-            self.resumes_at = length + _REST if self.recent.length < threshold else 0
+            self.resumes_at = length + _BACK_OFF if self.recent.length < threshold else 0
             self.recent = Acceptance()

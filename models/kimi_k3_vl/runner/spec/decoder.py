@@ -1,121 +1,117 @@
-"""Steps with a drafter. A cycle drafts, verifies, accepts, and commits what it accepted.
+"""Speculative decoding on the last stage: accept a step's drafts, and draft for the next step.
 
-Between steps a request has only its anchor and its length, so plain steps and cycles can alternate
-freely. Each row's token is chosen as in plain decoding, and a draft stands if it is that token.
+Each row's token is chosen as in plain decoding, and a draft stands if it is that token. Drafts are
+made at the end of a step, so that they reach the first stage together with the sampled tokens.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from kimi_k3_vl import routing
 from kimi_k3_vl.batch import Batch
-from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE
+from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, pages_for
 from kimi_k3_vl.distributed.communicator import Communicator
-from kimi_k3_vl.distributed.ranks import Ranks
-from kimi_k3_vl.layers.aux_hidden import ModelOutput
 from kimi_k3_vl.layers.drafter import Drafter
 from kimi_k3_vl.ops.spec.accept import accept
 from kimi_k3_vl.ops.spec.draft_paging import DraftRows
-from kimi_k3_vl.runner.executor.inputs import Inputs
-from kimi_k3_vl.runner.memory.caches import LayerCaches
-from kimi_k3_vl.runner.sampling.sampler import SamplerOutput, draw_ahead
-from kimi_k3_vl.runner.scheduler.output import Capacity, SamplingMode
+from kimi_k3_vl.ops.spec.global_argmax import Argmax
+from kimi_k3_vl.runner.executor.graphs import Graphs
+from kimi_k3_vl.runner.executor.inputs import LAST_TOKEN, LENGTH
+from kimi_k3_vl.runner.executor.piecewise import Outputs
+from kimi_k3_vl.runner.executor.setup import Setup
+from kimi_k3_vl.runner.executor.stage import StageRunner
+from kimi_k3_vl.runner.scheduler.output import RESERVED
 
 
-@dataclass(frozen=True)
-class Rank:
-    model: Any
-    drafter: Drafter
-    caches: LayerCaches
+class Verdict(NamedTuple):
+    """Each has an entry for each request that had drafts."""
 
-    def verify(self, batch: Batch) -> ModelOutput:
-        return self.model.verify(batch, self.caches, self.drafter.taps)
+    tokens: Tensor  # This is the bonus token, which follows the accepted drafts.
+    dropped: Tensor
+    kept: Tensor
 
 
 class SpecDecoder:
-    """Runs all ranks of this process. Nothing here waits for the device."""
+    def __init__(self, setup: Setup, stage: StageRunner) -> None:
+        assert stage.capacity.drafting
+        weights = setup.open_drafter()
+        self._ranks, self._caches, self._inputs = stage.ranks, stage.caches, stage.inputs
+        self._drafting, drafter_class = (
+            stage.capacity.drafting,
+            routing.drafter_class(setup.model_class),
+        )
 
-    def __init__(
-        self, ranks: Ranks, parts: dict[int, Rank], inputs: Inputs, capacity: Capacity
-    ) -> None:
-        assert capacity.drafting
-        self._ranks, self._parts, self._inputs = ranks, parts, inputs
-        self._rows, drafter = capacity.drafting.rows, next(iter(parts.values())).drafter
-        # A state can be saved for reuse only if a cycle ends where a page does.
-        self._period = TOKENS_PER_PAGE if capacity.snapshots else 0
-        self._vocab_size, most = drafter.config.vocab_size, capacity.drafting.requests * self._rows
-        self.chosen = inputs.sampled.new_zeros(most)
-        # All graphs leave their logits here, and so keep none of their own.
-        shape = max(most, capacity.slots), drafter.comm.size, len(drafter.head)
-        self._logits = inputs.sampled.new_empty(shape, dtype=torch.float32)
+        def load(comm: Communicator) -> tuple[int, Drafter]:
+            model, requests = stage.models[comm.rank], self._drafting.requests
+            shared = comm, model.embedding, model.head
+            return comm.rank, drafter_class(setup.deployment.drafter, weights, *shared, requests)
 
-    def plain(self, batch: Batch) -> Tensor:
-        """A step without drafts, whose rows the drafter also caches. Returns the logits."""
-        contexts = batch.num_contexts
-        starts = batch.kv_lens - 1
-        for request, rows in enumerate(batch.seq_lens[:contexts]):
-            starts[request].sub_(rows - 1)
-        self._inputs.dropped.zero_()
+        self.drafters = dict(self._ranks.run(load))
+        # A state can be saved for reuse only if a step ends where a page does.
+        self._period = TOKENS_PER_PAGE if stage.capacity.snapshots else 0
+        self._slots = self._inputs.carried.new_zeros(self._drafting.requests)
+        self._graphs: Graphs | None = None
 
-        def step(comm: Communicator) -> Tensor:
-            rank = self._parts[comm.rank]
-            outputs = rank.verify(batch)
-            rank.drafter.write_context_kv(outputs.features, batch, rank.caches.draft, starts)
-            return comm.all_gather(outputs.logits)
+    def capture(self, sizes: list[int]) -> None:
+        """These graphs have their own memory, as they run before a step's outputs are read."""
+        self._graphs = Graphs(self._ranks.barrier)
+        for size in reversed(sizes):
+            self._graphs.capture("draft", size, partial(self._draft, self._slots[:size]))
 
-        return self._joined(self._ranks.run(step)[0])
+    def write_context_kv(self, batch: Batch, outputs: Outputs) -> None:
+        """Caches every row of the step for the drafter. Later rows replace those that are
+        dropped."""
+        starts = batch.kv_lens - batch.seq_lens[-1]
+        for request, rows in enumerate(batch.seq_lens[: batch.num_contexts]):
+            starts[request] += batch.seq_lens[-1] - rows
 
-    def stages(self, mode: SamplingMode, batch: Batch) -> Iterator[Any]:
-        """Yields the choice, and the rows that each request keeps.
+        def write(comm: Communicator) -> None:
+            aux_hidden = outputs[comm.rank].aux_hidden[: batch.num_tokens]
+            cache = self._caches[comm.rank].draft
+            self.drafters[comm.rank].write_context_kv(aux_hidden, batch, cache, starts)
 
-        A guided cycle first yields the drafted ids and then the logits, and finds its tokens in
-        `chosen` when it is resumed.
-        """
-        starts, anchors = batch.kv_lens - self._rows, batch.input_ids[:: self._rows]
-        outputs: dict[int, ModelOutput] = {}
-        ids: dict[int, Tensor] = {}
+        self._ranks.run(write)
+
+    def argmax(self, outputs: Outputs) -> Argmax:
+        """Greedy choice without gathering the logits."""
+
+        def best(comm: Communicator) -> Argmax:
+            output = outputs[comm.rank]
+            return self.drafters[comm.rank].argmax(output.head.shard(output.hidden))
+
+        return self._ranks.run(best)[0]
+
+    def accept(self, batch: Batch, chosen: Tensor) -> Verdict:
+        """Keeps each generation request's rows up to its first wrong draft, in the KDA states
+        too."""
+        rows, requests = self._drafting.rows, slice(batch.num_contexts, None)
+        ids, starts = batch.input_ids[batch.num_ctx_tokens :], batch.kv_lens[requests] - rows
+        verdict = Verdict(*accept(ids.view(-1, rows), chosen.view(-1, rows), starts, self._period))
+        for caches in self._caches.values():
+            caches.commit(caches.records(len(ids)), batch.state_slots[requests], verdict.kept)
+        return verdict
+
+    def draft(self, slots: Tensor, longest: int) -> None:
+        """Writes drafts after the carried token of each slot. None is longer than `longest`."""
+        sizes = self._graphs.sizes("draft") if self._graphs else []
+        size = next((size for size in sizes if size >= len(slots)), None)
+        if self._graphs and size:
+            self._slots[: len(slots)], self._slots[len(slots) : size] = slots, RESERVED
+            next(self._graphs.replay("draft", size))
+        else:
+            next(self._draft(slots, pages_for(longest + self._drafting.lookahead)))
+
+    def _draft(self, slots: Tensor, pages: int | None = None) -> Iterator[None]:
+        carried = self._inputs.carried
+        state = carried.T[: LAST_TOKEN + 1].index_select(1, slots)
+        rows = DraftRows(self._inputs.tables[:, :pages].index_select(0, slots), state[LENGTH])
 
         def draft(comm: Communicator) -> Tensor:
-            rank, rows = self._parts[comm.rank], DraftRows(batch.page_table, starts)
-            ids[comm.rank] = rank.drafter.draft(anchors, rank.caches.draft, rows)
-            return ids[comm.rank]
+            cache = self._caches[comm.rank].draft
+            return self.drafters[comm.rank].draft(state[LAST_TOKEN], cache, rows)
 
-        def verify(comm: Communicator) -> Any:
-            rank = self._parts[comm.rank]
-            outputs[comm.rank] = rank.verify(replace(batch, input_ids=ids[comm.rank].flatten()))
-            judge = rank.drafter.argmax if mode is SamplingMode.GREEDY else comm.all_gather
-            return judge(outputs[comm.rank].logits)
-
-        def finish(comm: Communicator) -> Tensor:
-            rank = self._parts[comm.rank]
-            verdict = accept(ids[comm.rank], chosen.view(-1, self._rows), starts, self._period)
-            rank.model.commit(outputs[comm.rank], batch, rank.caches, verdict[2])
-            rank.drafter.write_context_kv(
-                outputs[comm.rank].features, batch, rank.caches.draft, starts
-            )
-            return verdict
-
-        drafted = self._ranks.run(draft)[0]
-        if mode is SamplingMode.GUIDED:
-            yield drafted
-        judged = self._ranks.run(verify)[0]
-        if mode is SamplingMode.GREEDY:
-            chosen, choice = judged.ids, SamplerOutput(judged.ids, judged.logits)
-        else:
-            logits, chosen, choice = self._joined(judged), self.chosen[: batch.num_tokens], None
-            if mode is SamplingMode.GUIDED:
-                yield logits
-            else:
-                choice = draw_ahead(logits, self._inputs.draws[: len(starts)], starts)
-                chosen.copy_(choice.tokens)
-            self._ranks.broadcast(chosen)  # Ranks that differed in one bit would part for good.
-        verdict = self._ranks.run(finish)[0]
-        self._inputs.carried[:, : len(starts)] = verdict[:2]
-        yield choice, verdict[2]
-
-    def _joined(self, shares: Tensor) -> Tensor:
-        logits = self._logits[: shares.shape[1]].copy_(shares.transpose(0, 1))
-        return logits.flatten(1)[:, : self._vocab_size]
+        carried[slots, LAST_TOKEN:] = self._ranks.run(draft)[0]
+        yield

@@ -1,4 +1,3 @@
 """16 ranks; each holds a sixteenth of the width of every expert."""
 
 ORIGINAL = "tp16_moetp4ep4"
-OMITTED = ("decode_drafter.py",)

@@ -11,9 +11,11 @@ from .decode_comm import Exchanges
 from .decode_gemv import Project
 
 
-def latent_moe(project: Project, exchanges: Exchanges, moe: LatentMoe, x: Tensor) -> None:
+def latent_moe(
+    project: Project, exchanges: Exchanges, moe: LatentMoe, x: Tensor, real_rows: Tensor | None
+) -> None:
     shared = project("moe_front", x, moe.in_proj, exchanges.moe_front.outbox, fp32=True)
-    routing = select_experts(exchanges.moe_front.gathered(len(x)), moe.router)
+    routing = select_experts(exchanges.moe_front.gathered(len(x)), moe.router, real_rows)
     experts(routing, moe.experts, moe.clamps, exchanges.moe_latent.outbox)
     routed = exchanges.moe_latent.to_sum(len(x))
     tail = latent_norm(routed, moe.norm, moe.norm_start, moe.eps, shared, moe.clamps)

@@ -49,6 +49,6 @@ def attend_any_rows(
 ) -> Tensor:
     """The generic attention between this path's projections."""
     if isinstance(layer, Kda):
-        return layer.attend(project_kda(project, layer, x), batch, cache)
+        return batch.attend(layer, cache, project_kda(project, layer, x))
     gate = project("mla_in", x, layer.in_proj, exchanges.mla_latents.outbox)
-    return layer.attend(gather(exchanges.mla_latents.gathered(len(x))), gate, batch, cache)
+    return batch.attend(layer, cache, gather(exchanges.mla_latents.gathered(len(x))), gate)

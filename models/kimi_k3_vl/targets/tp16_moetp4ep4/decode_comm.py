@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 
-from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS
 from kimi_k3_vl.distributed.exchange import OneShot, TwoShot
 from kimi_k3_vl.layers.model import KimiK3
 from kimi_k3_vl.ops.comm.lamport import share_of
@@ -22,10 +21,10 @@ class Exchanges:
     logits: OneShot
 
     @classmethod
-    def create(cls, model: KimiK3, tokens: int) -> "Exchanges":
+    def create(cls, model: KimiK3, tokens: int, two_shot: bool) -> "Exchanges":
         config, comm = model.config, model.comm
-        dtype, device = model.head.dtype, model.head.device
-        reduction = TwoShot if tokens > MAX_SMALL_TOKENS and comm.peer_memory else OneShot
+        dtype, device = model.no_rows.dtype, model.no_rows.device
+        reduction = TwoShot if two_shot else OneShot
 
         def gathering(dtype: torch.dtype, *widths: int) -> OneShot:
             share = sum(share_of(width, comm.size) for width in widths)

@@ -1,16 +1,17 @@
 """The drafter on the decode path: its call sites' tilings, and its exchanges."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
 from kimi_k3_vl.distributed.exchange import OneShot, TwoShot
-from kimi_k3_vl.layers.drafter import Drafter
-from kimi_k3_vl.ops.comm.lamport import Inbox
+from kimi_k3_vl.layers.drafter import Drafter, Products
+from kimi_k3_vl.ops.comm.lamport import Inbox, Outbox
 from kimi_k3_vl.ops.gemm.gemv import Tiling, gemv
 
-from .decode_gemv import project_wide
+from .decode_gemv import Project, project_wide
 
 # As in `decode_gemv`, the rings of neighbours must fit one SM together.
 SITES = {
@@ -25,31 +26,42 @@ SITES = {
 }
 
 
+@dataclass(frozen=True)
+class DecodeProducts(Products):
+    """Each site that sums has an exchange of its own, since no exchange may follow itself."""
+
+    multiply: Project
+    exchanges: dict[str, OneShot | TwoShot]
+
+    def project(self, site: str, x: Tensor, weight: Tensor, fp32: bool = False) -> Tensor:
+        return self.multiply(site, x, weight, fp32=fp32)
+
+    def reduce(self, site: str, x: Tensor, weight: Tensor) -> Inbox:
+        self.multiply(site, x, weight, self.exchanges[site].outbox)
+        return self.exchanges[site].to_sum(len(x))
+
+
+def _project_small(
+    site: str, x: Tensor, weight: Tensor, outbox: Outbox | None = None, fp32: bool = False
+) -> Tensor:
+    return gemv(x, weight, SITES[site], outbox, fp32)
+
+
 class DecodeDrafter(Drafter):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        rest = self.config.hidden_size, self.head.dtype, self.head.device
-        wide = TwoShot if self.comm.peer_memory else OneShot
-        # No exchange may follow itself, so each site has its own.
-        self._exchanges = {
-            site: (
-                OneShot(self.comm, MAX_SMALL_TOKENS, *rest),
-                wide(self.comm, MAX_WIDE_TOKENS, *rest),
-            )
-            for site in ("out", "down", "fc")
-        }
+        comm, row = self.comm, (self.config.hidden_size, self.head.dtype, self.head.device)
 
-    def project(self, site: str, x: Tensor, weight: Tensor, fp32: bool = False) -> Tensor:
-        if len(x) > MAX_SMALL_TOKENS:
-            return super().project(site, x, weight, fp32)
-        return gemv(x, weight, SITES[site], None, fp32)
+        def products(multiply: Project, kind: type[OneShot | TwoShot], rows: int) -> Products:
+            exchanges = {site: kind(comm, rows, *row) for site in ("out", "down", "fc")}
+            return DecodeProducts(comm, multiply, exchanges)
 
-    def reduce(self, site: str, x: Tensor, weight: Tensor) -> Inbox:
-        small, wide = self._exchanges[site]
-        if len(x) <= MAX_SMALL_TOKENS:
-            gemv(x, weight, SITES[site], small.outbox)
-            return small.to_sum(len(x))
-        if len(x) <= MAX_WIDE_TOKENS:
-            project_wide(site, x, weight, wide.outbox)
-            return wide.to_sum(len(x))
-        return super().reduce(site, x, weight)
+        self._small = products(_project_small, OneShot, MAX_SMALL_TOKENS)
+        self._wide = products(
+            project_wide, TwoShot if comm.peer_memory else OneShot, MAX_WIDE_TOKENS
+        )
+
+    def classify(self, rows: int) -> Products:
+        if rows > MAX_WIDE_TOKENS:
+            return super().classify(rows)
+        return self._small if rows <= MAX_SMALL_TOKENS else self._wide
