@@ -23,4 +23,5 @@ l0_cpu:
   - tests/tooling TIMEOUT (5)
   - tests/trtllm -m "not gpu" TIMEOUT (5)
   - tests/gates/test_tp16_moetp4ep4.py -m "not gpu" TIMEOUT (5)
+  - tests/gates/test_tp8_moetp8ep1.py -m "not gpu" TIMEOUT (5)
   - tests/gates/test_tp16_moetp16ep1.py -m "not gpu" TIMEOUT (5)

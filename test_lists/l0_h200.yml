@@ -10,4 +10,5 @@ l0_h200:
   tests:
   - tests -m "gpu and not multi_gpu and not gate" TIMEOUT (15)
   - tests/gates/test_tp16_moetp4ep4.py -m "gpu and not multi_gpu" TIMEOUT (15)
+  - tests/gates/test_tp8_moetp8ep1.py -m "gpu and not multi_gpu" TIMEOUT (15)
   - tests/gates/test_tp16_moetp16ep1.py -m "gpu and not multi_gpu" TIMEOUT (15)

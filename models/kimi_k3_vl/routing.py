@@ -21,6 +21,7 @@ MODE_VARIABLE = "TRTLLM_MODELING_V2"
 TARGETS = (
     "tp16_moetp4ep4",
     "tp16_moetp16ep1",
+    "tp8_moetp8ep1",
 )
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,22 @@
+"""The decode path's MoE: front, experts and tail, with an exchange after each."""
+
+from torch import Tensor
+
+from kimi_k3_vl.layers.moe import LatentMoe
+from kimi_k3_vl.ops.moe.experts import experts
+from kimi_k3_vl.ops.moe.latent_norm import latent_norm
+from kimi_k3_vl.ops.moe.select_experts import select_experts
+
+from .decode_comm import Exchanges
+from .decode_gemv import Project
+
+
+def latent_moe(
+    project: Project, exchanges: Exchanges, moe: LatentMoe, x: Tensor, real_rows: Tensor | None
+) -> None:
+    shared = project("moe_front", x, moe.in_proj, exchanges.moe_front.outbox, fp32=True)
+    routing = select_experts(exchanges.moe_front.gathered(len(x)), moe.router, real_rows)
+    experts(routing, moe.experts, moe.clamps, exchanges.moe_latent.outbox)
+    routed = exchanges.moe_latent.to_sum(len(x))
+    tail = latent_norm(routed, moe.norm, moe.norm_start, moe.eps, shared, moe.clamps)
+    project("moe_tail", tail, moe.out_proj, exchanges.feed_forward.outbox)
