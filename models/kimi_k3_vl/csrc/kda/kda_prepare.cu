@@ -1,11 +1,12 @@
-// All of a chunk that does not depend on the state: the convolution, the gates and the solve.
-// A block takes one head of one chunk. A warp has four of its tokens, and a lane four channels.
+// Computes all of a chunk that does not depend on the state: the convolution, the gates and the
+// triangular solve. A block takes one head of one chunk. A warp has four of its tokens, and a lane
+// four channels.
 #include "kda_chunk.cuh"
 
 constexpr int kWarps = 4, kEach = kChunk / kWarps;
 
 struct Arguments {
-  KdaStep step;  // whose `out` holds f_b's product
+  KdaStep step;  // On entry, its `out` holds the product of f_a and f_b.
   Ragged ragged;
 };
 
@@ -39,25 +40,42 @@ struct Float4 {
   }
 };
 
+// Where a warp's tokens lie. Positions count from the request's first row.
 struct Place {
-  int request, first_row, length, position;  // the last is of this warp's first token
+  int request, first_row, position, end;  // The last is the end of the chunk's segment.
 };
 
-// Tokens past the end come out as zeros, which change nothing.
+__device__ Place locate(const Ragged& ragged, int chunk, int first_token) {
+  int index = 0;
+  while (index + 1 < ragged.count && ragged.requests[index + 1].first_chunk <= chunk) ++index;
+  const Request& request = ragged.requests[index];
+  int start = 0, segment = 0;
+  for (chunk -= request.first_chunk; start + chunk * kChunk >= request.ends[segment]; ++segment) {
+    chunk -= ceil_div(request.ends[segment] - start, kChunk);
+    start = request.ends[segment];
+  }
+  return {index, request.first_row, start + chunk * kChunk + first_token, request.ends[segment]};
+}
+
+// Tokens past the segment's end come out as zeros, which leave the state unchanged.
 __device__ void convolve(const Arguments& a, const Place& place, int channel,
                          Float4 (&out)[kEach]) {
   Float4 raw[kEach + kTaps - 1];
 #pragma unroll
   for (int i = 0; i < kEach + kTaps - 1; ++i) {
     const int position = place.position + i - (kTaps - 1);
-    if (position >= 0 && position < place.length) {
+    if (position >= 0 && position < place.end) {
       raw[i] = a.step.projected.at(place.first_row + position, channel);
     }
   }
-  if (place.position == 0 && !a.ragged.fresh[place.request]) {
+  if (place.position < kTaps - 1 && !a.ragged.requests[place.request].fresh) {
     const int slot = *a.step.slots.at(place.request);
-    for (int c = 0; c < 4; ++c) {
-      for (int i = 0; i < kTaps - 1; ++i) raw[i].x[c] = *a.step.windows.at(slot, channel + c, i);
+#pragma unroll
+    for (int i = 0; i < kTaps - 1; ++i) {
+      if (place.position + i >= kTaps - 1) break;
+      for (int c = 0; c < 4; ++c) {
+        raw[i].x[c] = *a.step.windows.at(slot, channel + c, place.position + i);
+      }
     }
   }
 #pragma unroll
@@ -67,7 +85,7 @@ __device__ void convolve(const Arguments& a, const Place& place, int channel,
     for (int token = 0; token < kEach; ++token) {
       float sum = 0;
       for (int i = 0; i < kTaps; ++i) sum += taps.x[i] * raw[token + i].x[c];
-      out[token].x[c] = place.position + token < place.length ? round_bf16(sum * sigmoid(sum)) : 0;
+      out[token].x[c] = place.position + token < place.end ? round_bf16(sum * sigmoid(sum)) : 0;
     }
   }
 }
@@ -78,7 +96,7 @@ struct alignas(16) Shared {
   float overlap[kChunk][kChunk];
 };
 
-// Warp 0 finds the solver, and warp 1 the attention.
+// Warp 0 computes the chunk's `solver`, and warp 1 its `attention`.
 __device__ void relate(Shared& shared, ChunkOperands& out) {
   const int lane = threadIdx.x % 32;
   const bool solves = threadIdx.x < 32;
@@ -100,7 +118,7 @@ __device__ void relate(Shared& shared, ChunkOperands& out) {
   }
   __syncwarp();
   if (!solves || lane >= kChunk) return;
-  float solved[kChunk];  // this lane's column, by forward substitution
+  float solved[kChunk];  // Each lane solves one column by forward substitution.
 #pragma unroll
   for (int row = 0; row < kChunk; ++row) {
     solved[row] = row == lane;
@@ -116,11 +134,7 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
   const KdaStep& step = a.step;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, chunk = blockIdx.x, head = blockIdx.y;
   const int width = step.out.size[1], channel = head * kDim + 4 * lane;
-  int request = 0;
-  while (a.ragged.first_chunks[request + 1] <= chunk) ++request;
-  const int first_row = a.ragged.first_rows[request];
-  const Place place{request, first_row, a.ragged.first_rows[request + 1] - first_row,
-                    (chunk - a.ragged.first_chunks[request]) * kChunk + warp * kEach};
+  const Place place = locate(a.ragged, chunk, warp * kEach);
   const Float4 bias = *reinterpret_cast<const float4*>(step.dt_bias.at(channel));
   const float rate = *step.decay_rate.at(head);
   pdl_wait();
@@ -130,8 +144,8 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
   float betas[kEach];
 #pragma unroll
   for (int token = 0; token < kEach; ++token) {
-    const int row = first_row + min(place.position + token, place.length - 1);
-    const float bound = place.position + token < place.length ? step.decay_bound : 0;
+    const int row = place.first_row + min(place.position + token, place.end - 1);
+    const float bound = place.position + token < place.end ? step.decay_bound : 0;
     const Float4 f = step.out.at(row, channel);
     for (int c = 0; c < 4; ++c) sum.x[c] += bound * sigmoid(rate * (f.x[c] + bias.x[c]));
     decays[token] = sum;
@@ -186,8 +200,8 @@ void kda_prepare(TensorView projected, TensorView conv, TensorView f_b, TensorVi
   const Arguments a{KdaStep(projected, conv, f_b, decay_rate, dt_bias, norm, decay_bound, eps,
                             windows, state, slots, out),
                     Ragged(requests, scratch, out.size(0), heads)};
-  const int chunks = a.ragged.first_chunks[a.ragged.count];
-  launch(kda_prepare_kernel, {dim3(chunks, heads), 32 * kWarps}, out.device(), pdl, a);
+  launch(kda_prepare_kernel, {dim3(a.ragged.total_chunks, heads), 32 * kWarps}, out.device(), pdl,
+         a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(kda_prepare, kda_prepare);

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.batch import KdaCache
+from kimi_k3_vl.ops.comm.lamport import share_of
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.maths import unit
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
@@ -119,7 +120,7 @@ class KdaDecode(Op):
             state=draw.normal(slots, 2, heads, 128, 128, std=0.1, dtype=fp32)[:, 1],
         )
         return {
-            "projected": draw.normal(requests, 4 * width + 128 + 8),
+            "projected": draw.normal(requests, 4 * width + 128 + share_of(heads, 1)),
             "core": core,
             "cache": cache,
             "slots": draw.distinct(requests, slots),

@@ -1,5 +1,6 @@
 """KDA over the new tokens of several requests, in chunks, in place on the pools."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.kda.kda_decode import KdaCore, kda_decode, require_slots
 
-_CHUNK, _CHUNK_BYTES, _REQUESTS_AT_ONCE = 16, 20224, 256  # as in `csrc/kda/kda_chunk.cuh`
+_CHUNK, _CHUNK_BYTES, _REQUESTS_AT_ONCE = 16, 20224, 64  # as in `csrc/kda/kda_chunk.cuh`
 MAX_SNAPSHOTS = 2  # of one request in one call
 
 
@@ -51,31 +52,31 @@ class KdaPrefill(Op):
         Cell("decay held at its bound", lengths=[50, 33], heads=1, bias=50),
         Cell("no decay", lengths=[500, 33], heads=1, bias=-50),
         Cell("more requests than a launch takes", lengths=[2, 1, 3] * 90, heads=1),
-    )
+        Cell("snapshots at page boundaries", lengths=[300, 200], heads=12, cuts=[[64, 256], [128]]),
+        Cell(
+            "snapshots anywhere", lengths=[70, 40, 3, 33, 0], heads=2,
+            cuts=[[1, 2], [0, 40], [2], [17, 17], [0]],
+        ),
+    )  # fmt: skip
 
     def launch(
         self, projected: Tensor, core: KdaCore, cache: KdaCache, slots: Tensor,
         spans: Sequence[Span], out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
-        _, gate, f_a, _ = core.split(projected)
-        require(not any(span.snapshots for span in spans), "the kernel takes no snapshots")
-        device, start = projected.device, 0
-        out = torch.mm(f_a, core.f_b.T, out=out)  # The scan overwrites this product.
-        for first in range(0, len(spans), _REQUESTS_AT_ONCE):
-            requests = slice(first, first + _REQUESTS_AT_ONCE)
-            lengths = [span.length for span in spans[requests]]
-            rows = slice(start, start := start + sum(lengths))
-            chunks = sum(-(-length // _CHUNK) for length in lengths)
+        width, dim = core.f_b.shape
+        device, heads = projected.device, width // dim
+        # The scan overwrites this product of f_a and f_b with the heads' outputs.
+        out = torch.mm(projected[:, 4 * width : 4 * width + dim], core.f_b.T, out=out)
+        for requests, rows, table, chunks in _launches(tuple(spans)):
             arguments = (
                 projected[rows], *vars(core).values(), cache.conv, cache.state, slots[requests],
-                out[rows],
-                torch.tensor([s[:2] for s in spans[requests]], dtype=torch.int32, device="cpu"),
-                out.new_empty(chunks, len(core.decay_rate), _CHUNK_BYTES, dtype=torch.uint8),
+                out[rows], table, out.new_empty(chunks, heads, _CHUNK_BYTES, dtype=torch.uint8),
             )  # fmt: skip
             if chunks:
                 run_cuda("kda_prepare", device, *arguments)
             run_cuda("kda_scan", device, *arguments)
-        if len(out):
+        if out.numel():
+            gate = projected[:, 3 * width : 4 * width]
             run_cuda("kda_gate", device, out, gate, core.norm, core.eps)
         return out
 
@@ -115,14 +116,42 @@ class KdaPrefill(Op):
         super().compare(got.flatten()[None], want.flatten()[None])
 
     def example(
-        self, draw: RandomInputs, lengths: list[int], heads: int, bias: float = 0
-    ) -> dict[str, Any]:
-        given = kda_decode.example(draw, len(lengths), heads)
+        self, draw: RandomInputs, lengths: list[int], heads: int, bias: float = 0,
+        cuts: Sequence[Sequence[int]] = (),
+    ) -> dict[str, Any]:  # fmt: skip
+        count, wanted = len(lengths), sum(map(len, cuts))
+        given = kda_decode.example(draw, count + wanted, heads)
         given["core"].dt_bias.add_(bias)
+        spare = iter(
+            range(wanted) if draw.device.type == "meta" else given["slots"][count:].tolist()
+        )
+        spans = (
+            Span(length, i % 2 == 1, tuple((offset, next(spare)) for offset in offsets or ()))
+            for i, (length, offsets) in enumerate(itertools.zip_longest(lengths, cuts))
+        )
         return given | {
             "projected": draw.normal(sum(lengths), given["projected"].shape[1]),
-            "spans": tuple(Span(length, i % 2 == 1) for i, length in enumerate(lengths)),
+            "slots": given["slots"][:count],
+            "spans": tuple(spans),
         }
+
+
+@functools.lru_cache(maxsize=4)  # Every layer of a step launches the same requests.
+def _launches(spans: tuple[Span, ...]) -> list[tuple[slice, slice, Tensor, int]]:
+    """For each launch: its requests, its rows, its table of `Request`s and its number of chunks."""
+    launches, first_row = [], 0
+    for first in range(0, len(spans), _REQUESTS_AT_ONCE):
+        requests, table, rows, chunks = slice(first, first + _REQUESTS_AT_ONCE), [], 0, 0
+        for span in spans[requests]:
+            unused = [(0, -1)] * (MAX_SNAPSHOTS - len(span.snapshots))
+            offsets, slots = zip(*unused, *span.snapshots, strict=True)
+            table.append([rows, chunks, span.fresh, *offsets, span.length, *slots])
+            rows += span.length
+            chunks += sum(-(-length // _CHUNK) for length in span.segments())
+        on_host = torch.tensor(table, dtype=torch.int32, device="cpu")
+        launches.append((requests, slice(first_row, first_row + rows), on_host, chunks))
+        first_row += rows
+    return launches
 
 
 def _advance(projected: Tensor, core: KdaCore, cache: KdaCache, slot: Tensor) -> Tensor:
