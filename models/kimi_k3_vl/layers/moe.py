@@ -12,7 +12,7 @@ from kimi_k3_vl.ops.core.maths import linear_fp32
 from kimi_k3_vl.ops.moe.experts import experts
 from kimi_k3_vl.ops.moe.grouped_experts import grouped_experts
 from kimi_k3_vl.ops.moe.latent_norm import latent_norm
-from kimi_k3_vl.ops.moe.select_experts import Router, select_experts
+from kimi_k3_vl.ops.moe.select_experts import Router, pack_front, select_experts
 from kimi_k3_vl.weights.shard import Shard
 
 
@@ -40,6 +40,7 @@ class LatentMoe:
             local=shard.experts,
             dtype=shard.dtype,
             arrivals=torch.zeros(1, dtype=torch.int32, device=shard.device),
+            counts=torch.zeros(len(shard.experts), dtype=torch.int32, device=shard.device),
         )
         self.experts = shard.read_experts(f"{name}.experts")
         self.norm = shard.shard_padded(f"{name}.routed_expert_norm.weight")
@@ -52,19 +53,22 @@ class LatentMoe:
         """This rank's partial output. `out` may be `x`. Rows from `real_rows` on, an int32 [1] on
         the device, are padding, which goes to no expert."""
         front = linear_fp32(x, self.in_proj)
-        gathered = front.new_empty(self._comm.size, len(x), self.share)
-        self._comm.all_gather(front[:, : self.share].contiguous(), gathered)
-        gathered = gathered.transpose(0, 1)
         routed = x.new_empty(len(x), self.router.latent_size)
         for start in range(0, len(x), TOKENS_AT_ONCE):
-            parts, rows = (t[start : start + TOKENS_AT_ONCE] for t in (gathered, routed))
+            rows = slice(start, start + TOKENS_AT_ONCE)
             real = real_rows - start if start and real_rows is not None else real_rows
-            routing = select_experts(Inbox(parts), self.router, real)
-            if len(rows) > MAX_WIDE_TOKENS:
-                grouped_experts(routing, self.experts, self.clamps, rows)
-            else:
-                experts(routing, self.experts, self.clamps, Outbox.to(rows))
+            self._run_experts(front[rows, : self.share], real, routed[rows])
         reduced = Inbox.of(self._comm.all_reduce(routed))
         shared = front[:, self.share :]
         tail = latent_norm(reduced, self.norm, self.norm_start, self.eps, shared, self.clamps)
         return torch.mm(tail, self.out_proj.T, out=out)
+
+    def _run_experts(self, front: Tensor, real_rows: Tensor | None, out: Tensor) -> None:
+        """Gathers the front from all ranks, and writes the local experts' weighted sum to `out`."""
+        part = pack_front(front, len(self.norm), out.dtype)
+        gathered = self._comm.all_gather(part, part.new_empty(self._comm.size, *part.shape))
+        routing = select_experts(Inbox(gathered.transpose(0, 1)), self.router, real_rows)
+        if len(out) > MAX_WIDE_TOKENS:
+            grouped_experts(routing, self.experts, self.clamps, out)
+        else:
+            experts(routing, self.experts, self.clamps, Outbox.to(out))

@@ -1,6 +1,8 @@
+// The router's top-k choice, and for a decode step the grouping of the choices by expert.
+//
 // Block (token, 0) chooses a token's experts, and the blocks (token, 1...) gather its latent. One
-// block then groups all tokens' choices by expert: for up to 8 tokens, which are one cluster, the
-// first; for more, the last to finish.
+// block then groups all tokens' choices by expert. Up to 8 tokens form one cluster, whose first
+// block does that. With more tokens, the last block to finish does.
 #include "cluster.cuh"
 #include "lamport.cuh"
 
@@ -10,7 +12,8 @@ struct Arguments {
   Inbox inbox;
   View<float, 1> bias;
   float scale;
-  int first_local, locals, latent_vectors;  // the last is of each part
+  int first_local, locals, latent_vectors;  // The last counts the latent in each rank's part.
+  const int* real_rows;  // Later rows are padding. If it is null, all rows are real.
   View<int, 1> arrivals;
   View<bf16, 2> latent;
   View<int, 2> ids;
@@ -27,40 +30,38 @@ struct Shared {
   };
   alignas(16) uint32_t maxima[32];
   uint32_t in_use[kMaxExperts / 32];  // a bit for each local expert
-  float pairs[kGroup * kMaxTopK];     // ids, as the mbarrier carries them
+  float pairs[kGroup * kMaxTopK];     // the ids' bits, since `MBarrier::send` takes floats
   MBarrier barriers[1];
   int chosen[kMaxTopK], warp_totals[kThreads / 32], count;
 };
 
-// Unsigned order is float order, and 0 is below every score.
+// Maps a float to an unsigned integer of the same order. The key 0 is below every score's.
 __device__ uint32_t sortable(float x) {
   const uint32_t bits = __float_as_uint(x);
   return max(1u, bits >> 31 ? ~bits : bits | 0x80000000);
-}
-
-__device__ void store_latent(const Arguments& a, int token, int vector, uint4 bits) {
-  const float4 v = as_floats(bits);
-  *reinterpret_cast<uint2*>(a.latent.at(token, 4 * vector)) = {pack_bf16(v.x, v.y),
-                                                               pack_bf16(v.z, v.w)};
 }
 
 __device__ void gather_latent(const Arguments& a, int token) {
   const int vector = (blockIdx.y - 1) * kThreads + threadIdx.x;
   a.inbox.open();
   if (4 * vector >= a.latent.size[1]) return;
-  const uint4 v = a.inbox.take(token, vector / a.latent_vectors, vector % a.latent_vectors);
+  const float4 v =
+      as_floats(a.inbox.take(token, vector / a.latent_vectors, vector % a.latent_vectors));
   pdl_wait();
-  store_latent(a, token, vector, v);
+  *reinterpret_cast<uint2*>(a.latent.at(token, 4 * vector)) = {pack_bf16(v.x, v.y),
+                                                               pack_bf16(v.z, v.w)};
 }
 
-// The k-th largest of 32 runs' maxima is at most the k-th largest score, and few scores pass it.
-// Those are ranked by counting.
+// Top-k by threshold and rank. The k-th largest of the maxima of 32 runs of experts is a lower
+// bound on the k-th largest score, and few scores pass it. Each of those counts the ones that beat
+// it. A row of padding chooses the id -1.
 __device__ void choose(const Arguments& a, int token, Shared& shared) {
   const int thread = threadIdx.x, lane = thread % 32, experts = a.bias.size[0],
             top_k = a.ids.size[1];
   const int each = a.inbox.vectors() - a.latent_vectors;
   float bias[4];
   for (int i = 0; i < 4; ++i) bias[i] = 4 * thread + i < experts ? *a.bias.at(4 * thread + i) : 0;
+  const bool padding = a.real_rows && token >= *a.real_rows;
   if (thread == 0) shared.count = 0;
   if (thread < 32) shared.in_use[thread] = 0;
   a.inbox.open();
@@ -71,7 +72,7 @@ __device__ void choose(const Arguments& a, int token, Shared& shared) {
         as_floats(a.inbox.take(token, thread / each, a.latent_vectors + thread % each));
     const float logits[4] = {v.x, v.y, v.z, v.w};
     for (int i = 0; i < 4; ++i) {
-      const float score = 1 / (1 + expf(-logits[i]));  // exactly torch's, so near-ties fall alike
+      const float score = 1 / (1 + expf(-logits[i]));  // Torch's formula keeps near-ties alike.
       shared.scores[4 * thread + i] = score;
       if (4 * thread + i < experts) keys[i] = sortable(score + bias[i]);
       best = max(best, keys[i]);
@@ -100,25 +101,27 @@ __device__ void choose(const Arguments& a, int token, Shared& shared) {
     int rank = 0;
 #pragma unroll 8
     for (int other = 0; other < count; ++other) rank += shared.candidates[other] > key;
-    if (rank < top_k) shared.chosen[rank] = ~uint32_t(key);
+    if (rank < top_k) shared.chosen[rank] = padding ? -1 : ~uint32_t(key);
   }
   __syncthreads();
 }
 
-// The last warp's work, since the first ones group a small step's pairs.
+// One warp writes the ids and the normalised weights. In a decode step it is the last one, since
+// the first ones group the pairs.
 __device__ void write_choice(const Arguments& a, int token, const Shared& shared) {
   const int lane = threadIdx.x % 32, top_k = a.ids.size[1];
-  const float score = lane < top_k ? shared.scores[shared.chosen[lane]] : 0;
+  const int id = lane < top_k ? shared.chosen[lane] : -1;
+  const float score = id >= 0 ? shared.scores[id] : 0;
   const float weight = score / (lane_sum(score) + 1e-20f) * a.scale;
   pdl_wait();
   if (lane < top_k) {
-    *a.ids.at(token, lane) = shared.chosen[lane];
+    *a.ids.at(token, lane) = id;
     *a.weights.at(token, lane) = weight;
   }
 }
 
-// A thread for each pair. An expert has one group, whose number is that of the experts in use
-// below it.
+// Groups the pairs of up to 8 tokens, with a thread for each pair. An expert has one group, whose
+// index is the number of lower experts in use: a prefix sum over the `in_use` bitmap.
 __device__ void group_few(const Arguments& a, Shared& shared) {
   const int thread = threadIdx.x, top_k = a.ids.size[1], pairs = gridDim.x * top_k;
   pdl_wait();
@@ -216,23 +219,10 @@ __global__ void __launch_bounds__(kThreads) select_experts_kernel(const Argument
 
 namespace many_rows {
 
-// One block does all for a token, and no groups are made.
+// A long step only chooses. Its inbox holds just the logits, and `grouped_sort` does the rest.
 __global__ void __launch_bounds__(kThreads, 8) select_experts_kernel(const Arguments a) {
   __shared__ Shared shared;
   const int token = blockIdx.x;
-  pdl_wait();
-  const int vectors = a.latent.size[1] / 4;
-  for (int first = threadIdx.x; first < vectors; first += 4 * kThreads) {
-    uint4 batch[4];
-    for (int i = 0; i < 4; ++i) {
-      const int vector = min(first + i * kThreads, vectors - 1);
-      batch[i] =
-          load16(a.inbox.parts.at(token, vector / a.latent_vectors, vector % a.latent_vectors));
-    }
-    for (int i = 0; i < 4; ++i) {
-      if (first + i * kThreads < vectors) store_latent(a, token, first + i * kThreads, batch[i]);
-    }
-  }
   choose(a, token, shared);
   if (threadIdx.x < 32) write_choice(a, token, shared);
 }
@@ -240,28 +230,31 @@ __global__ void __launch_bounds__(kThreads, 8) select_experts_kernel(const Argum
 }  // namespace many_rows
 
 void select_experts(TensorView parts, int timeout_ms, TensorView bias, double scale,
-                    int first_local, int locals, TensorView arrivals, TensorView latent,
-                    TensorView ids, TensorView weights, TensorView group_experts,
-                    TensorView group_pairs, bool pdl) {
+                    int first_local, int locals, MaybeTensor real_rows, TensorView arrivals,
+                    MaybeTensor latent, TensorView ids, TensorView weights,
+                    TensorView group_experts, TensorView group_pairs, bool pdl) {
   const int tokens = ids.size(0), top_k = ids.size(1), experts = bias.size(0);
-  const int width = latent.size(1), ranks = parts.size(1), groups = group_pairs.size(0);
+  const int width = latent.has_value() ? latent.value().size(1) : 0, ranks = parts.size(1),
+            groups = group_pairs.size(0);
   const int latent_share = 8 * ceil_div(width, 8 * ranks),
             router_share = 8 * ceil_div(experts, 8 * ranks);
   REQUIRE(experts <= kMaxExperts && top_k <= std::min(experts, kMaxTopK))
       << "the top " << top_k << " of " << experts << " experts is not supported";
   REQUIRE(ids.IsContiguous() && group_pairs.IsContiguous()) << "the plan must be contiguous";
-  const Arguments a{Inbox::of<float>(parts, timeout_ms, tokens, latent_share + router_share),
-                    view<float>(bias, "bias", {experts}),
-                    float(scale),
-                    first_local,
-                    locals,
-                    latent_share / 4,
-                    view<int>(arrivals, "arrivals", {1}, 4),
-                    view<bf16>(latent, "latent", {tokens, width}),
-                    view<int>(ids, "ids", {tokens, top_k}, 4),
-                    view<float>(weights, "weights", {tokens, top_k}, 4),
-                    view<int>(group_experts, "group_experts", {1 + groups}, 4),
-                    view<int>(group_pairs, "group_pairs", {groups, kGroup})};
+  const Arguments a{
+      Inbox::of<float>(parts, timeout_ms, tokens, latent_share + router_share),
+      view<float>(bias, "bias", {experts}),
+      float(scale),
+      first_local,
+      locals,
+      latent_share / 4,
+      real_rows.has_value() ? view<int>(real_rows.value(), "real_rows", {1}, 4).data : nullptr,
+      view<int>(arrivals, "arrivals", {1}, 4),
+      view<bf16>(latent, "latent", {tokens, width}),
+      view<int>(ids, "ids", {tokens, top_k}, 4),
+      view<float>(weights, "weights", {tokens, top_k}, 4),
+      view<int>(group_experts, "group_experts", {1 + groups}, 4),
+      view<int>(group_pairs, "group_pairs", {groups, kGroup})};
   if (groups == 0) {
     REQUIRE(timeout_ms == 0) << "a step without groups cannot poll";
     return launch(many_rows::select_experts_kernel, {dim3(tokens), kThreads}, ids.device(), pdl, a);

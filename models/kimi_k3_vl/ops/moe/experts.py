@@ -33,6 +33,7 @@ class RoutedExperts(Op):
         Cell("a wide step in a group", tokens=9, width=768, count=896, local=range(224, 448)),
         Cell("hardly any local expert", tokens=1, width=32, count=896, local=range(1), latent=128),
         Cell("full groups", tokens=60, width=224, count=32, local=range(8, 16), latent=1920),
+        Cell("padding", tokens=32, width=192, count=896, real=19),
     )
 
     def launch(
@@ -83,7 +84,8 @@ class RoutedExperts(Op):
 
 
 def weighted_sum(routing: Routing, weights: Experts, clamps: tuple[float, float]) -> Tensor:
-    latent, ids = routing.latent, routing.ids - routing.local.start
+    latent = routing.latent.flatten(1)[:, : routing.router.latent_size]
+    ids = routing.ids - routing.local.start
     total = torch.zeros_like(latent, dtype=torch.float32)
     used = ids[(ids >= 0) & (ids < len(routing.local))].unique()
     at_once = max(1, _DECODED_BYTES[latent.device.type] // weights.gate_up[0].numel())
@@ -107,6 +109,7 @@ def example_experts(
     count: int,
     local: range | None = None,
     latent: int = 3584,
+    **choice: int,
 ) -> dict[str, Any]:
     def blocks(*shape: int) -> Tensor:
         *rows, columns = shape
@@ -115,7 +118,9 @@ def example_experts(
             draw.integers(119, 124, *rows, columns // 32, dtype=torch.uint8),
         )
 
-    given = select_experts.example(draw, tokens, experts=count, latent=latent, local=local)
+    given = select_experts.example(
+        draw, tokens, experts=count, latent=latent, local=local, **choice
+    )
     routing = (
         select_experts.launch(**given)
         if draw.device.type == "meta"

@@ -17,12 +17,12 @@ _SMALL = {"width": 224, "count": 32, "local": range(8, 16), "latent": 1920}
 class GroupedExperts(Op):
     """Writes to `out` what `experts` sends, by a grouped GEMM over the same packed weights.
 
-    With `portable`, Hopper runs the `mma.sync` form that Blackwell always does.
+    With `portable`, Hopper runs the `mma.sync` form that Blackwell always does. The kernels take
+    block scales up to 2^27.
     """
 
     MUTATES = ("out",)
     ULPS, RMS_ULPS = 4, 2  # Each expert's output is rounded before it is weighted.
-    note = "The kernels take block scales up to 2^27."
     CELLS = (
         Cell("the fewest tokens, on thin experts", tokens=65, width=192, count=896),
         Cell("a short chunk in a group", tokens=1024, width=768, count=896, local=range(224, 448)),
@@ -40,7 +40,7 @@ class GroupedExperts(Op):
         portable: bool = False,
     ) -> None:  # fmt: skip
         ids, local, device = routing.ids, routing.local, routing.device
-        counts, pairs = ids.new_zeros(len(local)), ids.new_empty(len(local), len(ids))
+        counts, pairs = routing.router.counts, ids.new_empty(len(local), len(ids))
         runs = ids.new_empty(1 + len(local) + ids.numel() // _LONGEST_RUN, 4)
         hidden = out.new_empty(ids.numel(), 8 * weights.gate_up.shape[1])
         each = out.new_empty(ids.numel(), out.shape[1])
@@ -63,10 +63,12 @@ class GroupedExperts(Op):
 
     def is_valid(self, routing: Routing, weights: Experts, *_: Any, **__: Any) -> None:
         require(len(routing.local) == len(weights.down), "the routing is for other experts")
+        require(not routing.router.counts.any(), "another launch is using the experts' counts")
 
     def example(self, draw: RandomInputs, portable: bool = False, **shape: Any) -> dict[str, Any]:
         given = example_experts(draw, **shape)
-        return given | {"out": draw.normal(*given["routing"].latent.shape), "portable": portable}
+        out = draw.normal(shape["tokens"], given["routing"].router.latent_size)
+        return given | {"out": out, "portable": portable}
 
 
 grouped_experts = GroupedExperts()

@@ -1,5 +1,6 @@
 """The MoE's front: gather the latent and the logits, choose experts, and plan this rank's work."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,19 +23,24 @@ class Router:
     latent_size: int
     local: range  # this rank's experts
     dtype: torch.dtype  # of activations
-    arrivals: Tensor  # int32 [1], zero between launches: finds the last block to finish
+    # Both workspaces are int32, and zero between launches.
+    arrivals: Tensor  # [1]: counts the blocks that have finished, to find the last
+    counts: Tensor  # [local experts]: counts each one's pairs, in `grouped_experts`
 
 
 @dataclass(frozen=True)
 class Routing:
     """A pair is `token * top_k + choice`. A group is up to 8 pairs of one local expert; in a step
     of at most 8 tokens a pair's column is its token. Only kernels read the groups.
+
+    A long step gets no groups, since `grouped_experts` sorts its pairs, and its latent is not
+    copied: it stays in the ranks' shares, as [tokens, ranks, share].
     """
 
+    router: Router
     latent: Tensor  # [tokens, latent]
     ids: Tensor  # int32 [tokens, top_k], best first
     weights: Tensor  # float32 [tokens, top_k]
-    local: range
     group_experts: Tensor  # int32 [1 + max groups]: the count, then each local expert, ascending
     group_pairs: Tensor  # int32 [max groups, 8]: a pair, or -1
 
@@ -42,24 +48,52 @@ class Routing:
     def device(self) -> torch.device:
         return self.latent.device
 
+    @property
+    def local(self) -> range:
+        return self.router.local
+
     @classmethod
-    def empty(cls, tokens: int, router: Router) -> "Routing":
-        pairs, experts = tokens * router.top_k, len(router.local)
-        groups = min(pairs, experts + (pairs // GROUP if tokens > GROUP else 0))
-        groups = groups if tokens <= MAX_WIDE_TOKENS else 0
-        integers = router.arrivals.new_empty
+    def empty(cls, shares: Tensor, router: Router) -> "Routing":
+        tokens, experts, integers = len(shares), len(router.local), router.arrivals.new_empty
+        pairs, latent, groups = tokens * router.top_k, shares, 0
+        if tokens <= MAX_WIDE_TOKENS:
+            latent = shares.new_empty(tokens, router.latent_size, dtype=router.dtype)
+            groups = min(pairs, experts + (pairs // GROUP if tokens > GROUP else 0))
         return cls(
-            latent=router.bias.new_empty(tokens, router.latent_size, dtype=router.dtype),
+            router=router,
+            latent=latent,
             ids=integers(tokens, router.top_k),
             weights=router.bias.new_empty(tokens, router.top_k),
-            local=router.local,
             group_experts=integers(1 + groups),
             group_pairs=integers(groups, GROUP),
         )
 
 
+def pack_front(front: Tensor, latent_share: int, dtype: torch.dtype) -> Tensor:
+    """A rank's part of the inbox, from its fp32 [share of the latent | share of the logits].
+
+    A long step rounds the latent to `dtype` before it is sent, which saves two fifths of the bytes.
+    The logits stay fp32, so the choice of experts is the same. Rows that mix the two types travel
+    as int32 words.
+    """
+    if len(front) <= MAX_WIDE_TOKENS:
+        return front.contiguous()
+    logits = front[:, latent_share:].view(dtype)
+    packed = front.new_empty(len(front), latent_share + logits.shape[1], dtype=dtype)
+    packed[:, :latent_share], packed[:, latent_share:] = front[:, :latent_share], logits
+    return packed.view(torch.int32)
+
+
+def _unpack_front(parts: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    share = share_of(router.latent_size, parts.shape[1])
+    if not parts.is_floating_point():
+        parts = parts.view(router.dtype)
+    return parts[..., :share], parts[..., share:].view(torch.float32)
+
+
 class SelectExperts(Op):
-    """Each part of `inbox` is a rank's fp32 [share of the latent | share of the logits].
+    """Each part of `inbox` is a rank's [share of the latent | share of the logits], as
+    `pack_front` gives them.
 
     `real_rows`, an int32 [1], counts the rows that are not padding. The later ones get the id -1
     and the weight 0, so they read no expert.
@@ -74,22 +108,28 @@ class SelectExperts(Op):
         Cell("padded slices", tokens=5, experts=20, latent=128, top_k=3, local=range(15, 20)),
         Cell("the limits, on one rank", tokens=9, experts=1024, top_k=32, ranks=1),
         Cell("all scores tied", tokens=2, spread=0),
+        Cell("padding in a small step", tokens=8, real=3),
+        Cell("padding in a wide step", tokens=32, real=17, ranks=8),
+        Cell("padding in a prefill", tokens=128, real=66, ranks=8),
     )
 
     def launch(self, inbox: Inbox, router: Router, real_rows: Tensor | None = None) -> Routing:
-        out = Routing.empty(len(inbox.parts), router)
+        shares, logits = _unpack_front(inbox.parts, router)
+        out = Routing.empty(shares, router)
+        parts, latent = (logits, None) if out.latent is shares else (inbox.parts, out.latent)
         run_cuda(
-            "select_experts", inbox.device, inbox.parts, inbox.timeout_ms, router.bias,
-            router.scale, router.local.start, len(router.local), router.arrivals, out.latent,
-            out.ids, out.weights, out.group_experts, out.group_pairs,
+            "select_experts", inbox.device, parts, inbox.timeout_ms, router.bias, router.scale,
+            router.local.start, len(router.local), real_rows, router.arrivals, latent, out.ids,
+            out.weights, out.group_experts, out.group_pairs,
         )  # fmt: skip
         return out
 
     def reference(self, inbox: Inbox, router: Router, real_rows: Tensor | None = None) -> Routing:
-        parts = inbox.take()
-        out, share = Routing.empty(len(parts), router), share_of(router.latent_size, parts.shape[1])
-        out.latent.copy_(parts[..., :share].flatten(1)[:, : router.latent_size])
-        scores = parts[..., share:].flatten(1)[:, : len(router.bias)].sigmoid()
+        shares, logits = _unpack_front(inbox.take(), router)
+        out = Routing.empty(shares, router)
+        if out.latent is not shares:
+            out.latent.copy_(shares.flatten(1)[:, : router.latent_size])
+        scores = logits.flatten(1)[:, : len(router.bias)].sigmoid()
         ids = self.choose(scores + router.bias, router.top_k)
         chosen = scores.gather(1, ids)
         out.ids.copy_(ids)
@@ -118,21 +158,27 @@ class SelectExperts(Op):
     def example(
         self, draw: RandomInputs, tokens: int, experts: int = 896, latent: int = 3584,
         top_k: int = 16, ranks: int = 16, local: range | None = None, spread: float = 1,
+        real: int | None = None,
     ) -> dict[str, Any]:  # fmt: skip
-        width = share_of(latent, ranks) + share_of(experts, ranks)
-        parts = draw.normal(tokens, ranks, width, std=spread, dtype=torch.float32)
+        share, local = share_of(latent, ranks), local or range(experts)
+        width = share + share_of(experts, ranks)
+        fronts = draw.normal(ranks, tokens, width, std=spread, dtype=torch.float32)
+        parts = torch.stack([pack_front(front, share, torch.bfloat16) for front in fronts], 1)
+        zeros = functools.partial(torch.zeros, dtype=torch.int32, device=draw.device)
         router = Router(
             bias=draw.normal(experts, std=0.02 * spread, dtype=torch.float32),
             top_k=top_k,
             scale=1.5,
             latent_size=latent,
-            local=local or range(experts),
+            local=local,
             dtype=torch.bfloat16,
-            arrivals=torch.zeros(1, dtype=torch.int32, device=draw.device),
+            arrivals=zeros(1),
+            counts=zeros(len(local)),
         )
         return {
             "inbox": example_inbox(parts, polled=ranks > 1 and tokens <= MAX_WIDE_TOKENS),
             "router": router,
+            "real_rows": None if real is None else zeros(1) + real,
         }
 
 
