@@ -1,6 +1,7 @@
 """Long steps: every chunking, the storage that they reuse, and KDA's chunks at their extremes."""
 
 import dataclasses
+import functools
 import itertools
 
 import pytest
@@ -15,6 +16,7 @@ from kimi_k3_vl.layers.attn_res import AuxLayers
 from kimi_k3_vl.ops.core.op import RandomInputs
 from kimi_k3_vl.ops.kda.kda_decode import kda_decode
 from kimi_k3_vl.ops.kda.kda_prefill import Span, kda_prefill
+from kimi_k3_vl.ops.mla import paging
 from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster
@@ -45,7 +47,7 @@ def assert_chunkings_match(cluster, case, *limits):
 
 @pytest.mark.parametrize("span", [8192, 50], ids=["one span", "several spans"])
 def test_every_chunking_matches_the_oracle_in_fp32(span, monkeypatch):
-    monkeypatch.setattr(mla, "TOKENS_AT_ONCE", span)
+    monkeypatch.setattr(paging, "TOKENS_AT_ONCE", span)
     monkeypatch.setattr(moe, "TOKENS_AT_ONCE", span)
     cluster = Cluster.of_oracle("tiny", Mapping(3), mode="off")
     assert_chunkings_match(cluster, "tiny", oracle.FP32_LIMIT)
@@ -56,7 +58,7 @@ def test_every_chunking_matches_the_oracle_in_fp32(span, monkeypatch):
 def test_every_chunking_keeps_the_oracles_limits_in_bf16(target, monkeypatch):
     cluster = Cluster.of_oracle("heads128", routing.target_mapping(target), GPU)
     assert_chunkings_match(cluster, "heads128", 0.03, 0.02)
-    monkeypatch.setattr(mla, "TOKENS_AT_ONCE", 50)
+    monkeypatch.setattr(mla, "mla_prefill", functools.partial(mla.mla_prefill, span=128))
     assert_chunkings_match(cluster, "heads128", 0.03, 0.02)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kimi_k3_vl.batch import KdaCache, MlaCache
+from kimi_k3_vl.batch import Batch, KdaCache, MlaCache
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.config.deployment import Deployment, Mapping
 from kimi_k3_vl.config.model import ModelConfig
@@ -92,17 +92,19 @@ def test_a_drafter_in_the_last_pages(draw, op):
     op.compare(pages[first:], small.pages)
 
 
-def test_mla_prefill_continues_a_long_context_in_the_last_pages(draw):
-    config, length, new = ModelConfig.load(REAL_SIZE), 210_003, 70
+@pytest.mark.parametrize("new", [70, 200], ids=["absorbed", "expanded"])
+def test_mla_prefill_continues_a_long_context_in_the_last_pages(draw, new):
+    config, length = ModelConfig.load(REAL_SIZE), 210_003
     shard = Shard(Deployment(config, Mapping(16), "sm_90"), SyntheticWeights(config), 0, GPU)
     layer = Mla(shard, f"model.layers.{config.is_kda.index(False)}.self_attn", Loopback(16))
     paging = example_paging(draw, [length])
     pages, first = at_the_end_of_a_large_pool(paging["cache"].pages)
     cache, table = MlaCache(pages, first + 1), paging["page_table"][0]
     latents, gate = draw.normal(new, config.q_rank + 576), draw.normal(new, 6 * 128)
-    got = layer.prefill(latents, gate, cache, table, length - new)
+    batch = Batch(table, (new,), (length - new,), paging["kv_lens"], table[None], table)
+    got = layer.attend(latents, gate, batch, cache)
 
-    # The absorbed form, in fp32, which shares no product with the expanded one.
+    # This is the absorbed form in fp32, in one softmax.
     q_a = F.rms_norm(latents[:, : config.q_rank], [config.q_rank], layer.q_norm, 1e-6)
     own, shared = layer.split_query(F.linear(q_a, layer.q_b).float())
     queries = torch.cat([torch.einsum("thn,hcn->thc", own, layer.k_up.float()), shared], -1)

@@ -10,7 +10,6 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.config.deployment import Deployment, Mapping
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.layers import mla
 from kimi_k3_vl.ops.core.check import references
 from kimi_k3_vl.ops.core.launch import arch_of
 from kimi_k3_vl.ops.core.op import interposed
@@ -66,14 +65,6 @@ def run_target(name, device):
     return logits, chosen[::ranks]
 
 
-def attention_in_fp32(q, k, v, is_causal, scale):
-    """In place of torch's flash attention, which takes no fp32 on a GPU."""
-    scores = q @ k.mT * scale
-    if is_causal:
-        scores += torch.full_like(scores, -torch.inf).triu(1)
-    return scores.softmax(-1) @ v, scores.logsumexp(-1)
-
-
 def release():
     gc.collect()
     torch.cuda.empty_cache()
@@ -88,7 +79,6 @@ def test_both_targets_agree_with_the_unsharded_references(monkeypatch):
         release()
         results[name] = run_target(name, device)
     release()
-    monkeypatch.setattr(mla, "_GPU_FLASH", attention_in_fp32)
     unsharded = Deployment(CONFIG, Mapping(), "cpu", dtype="float32")
     cluster = Cluster(unsharded, SyntheticWeights(CONFIG), device, requests=REQUESTS, mode="off")
     for name, (logits, chosen) in results.items():

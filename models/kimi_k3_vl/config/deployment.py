@@ -8,7 +8,8 @@ from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.errors import ConfigError
 
 TOKENS_PER_PAGE = 64
-TOKENS_AT_ONCE = 8192  # bounds the scratch of the experts, and of attention over a long context
+TOKENS_AT_ONCE = 8192  # This bounds the scratch of the experts, and of attention's references.
+EXPANDED_AT_ONCE = 65536  # MLA's prefill holds keys and values for this many tokens at a time.
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Deployment:
     mapping: Mapping
     arch: str  # "cpu", or "sm_" and the compute capability, as in "sm_90"
     dtype: str = "bfloat16"  # of activations; "float32" runs on a CPU only
-    kv_dtype: str = "auto"  # "auto" is the activations' dtype
+    kv_dtype: str = "auto"  # The MLA cache is in "fp8", or else in the activations' dtype.
     state_dtype: str = "float32"
     tokens_per_block: int = TOKENS_PER_PAGE
     block_reuse: bool = False

@@ -1,20 +1,55 @@
 """Gated multi-head latent attention over the paged cache. No rotary embedding is applied."""
 
+import functools
+import itertools
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, MlaCache
-from kimi_k3_vl.config.deployment import TOKENS_AT_ONCE
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from kimi_k3_vl.ops.mla.mla_append import mla_append
 from kimi_k3_vl.ops.mla.mla_decode import mla_decode
-from kimi_k3_vl.ops.mla.paging import cached_rows
+from kimi_k3_vl.ops.mla.mla_prefill import mla_prefill
+from kimi_k3_vl.ops.mla.paging import MAX_CONTEXTS
 from kimi_k3_vl.weights.shard import Shard
 
-_CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_GPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention
+_BREAK_EVEN = 176  # On a very long context, both forms take as long at this many new tokens.
+_KEYS_A_TOKEN = 3000  # Absorbing a token's query and output costs as much as this many keys.
+
+
+def absorbs(tokens: int, cached: int) -> bool:
+    """Whether a context request attends to the latents themselves. Expanding one into a head's key
+    and value costs as much as 410 scores, but makes each score 3.4 times cheaper."""
+    return tokens * (cached + _KEYS_A_TOKEN) < _BREAK_EVEN * cached
+
+
+class Run(NamedTuple):
+    """Consecutive requests that one call of an op takes."""
+
+    requests: slice
+    rows: slice
+    contexts: tuple[int, ...]  # Those that are context requests have this many new tokens.
+    absorbed: bool
+
+
+@functools.lru_cache(maxsize=64)  # A step's layers share its runs.
+def _runs(seq_lens: tuple[int, ...], cached_lens: tuple[int, ...], by_form: bool) -> list[Run]:
+    def key(request: int) -> tuple[int, bool]:
+        generates = request >= len(cached_lens)
+        absorbed = by_form and (generates or absorbs(seq_lens[request], cached_lens[request]))
+        return min(request, len(cached_lens) - 1) // MAX_CONTEXTS, absorbed
+
+    runs, starts = [], [0, *itertools.accumulate(seq_lens)]
+    for (_, absorbed), members in itertools.groupby(range(len(seq_lens)), key):
+        first, *others = members
+        stop = first + 1 + len(others)
+        contexts = seq_lens[first : min(stop, len(cached_lens))]
+        runs.append(Run(slice(first, stop), slice(starts[first], starts[stop]), contexts, absorbed))
+    return runs
 
 
 class Mla:
@@ -51,21 +86,23 @@ class Mla:
         out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """The gated heads, [tokens, heads * v_dim], which are written to `out` if it is given."""
-        outputs = []
-        for request, rows, cached in batch.contexts():
-            pages = batch.page_table[request]
-            for start in range(rows.start, rows.stop, TOKENS_AT_ONCE):
-                span = slice(start, min(start + TOKENS_AT_ONCE, rows.stop))
-                before = cached + start - rows.start
-                outputs.append(self.prefill(latents[span], gate[span], cache, pages, before))
-        if batch.num_contexts < len(batch.kv_lens):
-            rows, requests = slice(batch.num_ctx_tokens, None), slice(batch.num_contexts, None)
-            paging = cache, batch.page_table[requests], batch.kv_lens[requests]
-            q_a = mla_append(Inbox.of(latents[rows]), self.q_norm, self.kv_norm, *paging)
-            q_nope, q_pe = self.split_query(F.linear(q_a, self.q_b))
-            absorbed = torch.einsum("thn,hcn->thc", q_nope, self.k_up).contiguous()
-            outputs.append(mla_decode(absorbed, q_pe, gate[rows], self.v_up, self.scale, *paging))
-        return outputs[0] if out is None and len(outputs) == 1 else torch.cat(outputs, out=out)
+        out = gate.new_empty(gate.shape) if out is None else out
+        q = F.linear(self._append(latents, batch, cache), self.q_b)
+        for requests, rows, contexts, absorbed in _runs(batch.seq_lens, batch.cached_lens, True):
+            paging = cache, batch.page_table[requests]
+            if absorbed:
+                q_nope, q_pe = self.split_query(q[rows])
+                queries = torch.bmm(q_nope.transpose(0, 1), self.k_up.mT).transpose(0, 1)
+                mla_decode(
+                    queries, q_pe, gate[rows], self.v_up, self.scale, *paging,
+                    batch.kv_lens[requests], contexts, out[rows],
+                )  # fmt: skip
+            else:
+                mla_prefill(
+                    q[rows].unflatten(1, (len(self.k_up), -1)), gate[rows], self.k_up, self.v_up,
+                    self.scale, *paging, contexts, batch.cached_lens[requests], out[rows],
+                )  # fmt: skip
+        return out
 
     def split_query(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """`q_nope`, which meets each head's own keys, and `q_pe`, which meets the shared key."""
@@ -73,36 +110,13 @@ class Mla:
         q = q.unflatten(1, (heads, -1))
         return q[..., :nope_dim], q[..., nope_dim:]
 
-    def prefill(
-        self, latents: Tensor, gate: Tensor, cache: MlaCache, pages: Tensor, cached: int
-    ) -> Tensor:
-        """One request's tokens, which follow `cached` others. Those are expanded a span at a time,
-        so the scratch does not grow with the context."""
-        length = cached + len(latents)
-        paging = cache, pages[None], pages.new_full((1,), length)
-        q_a = mla_append(Inbox.of(latents), self.q_norm, self.kv_norm, *paging)
-        q = F.linear(q_a, self.q_b).unflatten(1, (len(self.k_up), -1)).transpose(0, 1)
-        out, lse = self._attend_span(q, cached_rows(cache, pages, cached, length), causal=True)
-        for start in range(0, cached, TOKENS_AT_ONCE):
-            rows = cached_rows(cache, pages, start, min(start + TOKENS_AT_ONCE, cached))
-            part, part_lse = self._attend_span(q, rows, causal=False)
-            out = out.float().lerp_(part.float(), (part_lse - lse).sigmoid()[..., None])
-            lse = lse.logaddexp(part_lse)
-        gates = gate.sigmoid().unflatten(1, (len(q), -1))
-        return gates.mul_(out.transpose(0, 1)).flatten(1)
-
-    def _attend_span(self, q: Tensor, rows: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-        """The heads' outputs, and the log-sum-exp of their scores."""
-        (heads, v_dim, rank), nope_dim, width = self.v_up.shape, self.k_up.shape[2], q.shape[2]
-        latent = rows[:, :rank].expand(heads, -1, -1)
-        both = q.new_empty(heads, len(rows), v_dim + width)
-        values, keys, k_pe = both.tensor_split([v_dim, v_dim + nope_dim], 2)
-        torch.bmm(latent, self.v_up.mT, out=values)
-        torch.bmm(latent, self.k_up, out=keys)
-        k_pe.copy_(rows[:, rank:])
-        # These are what torch's attention calls, and they also give the LSE. They want values as
-        # wide as keys, so the values run on into the keys, and those columns are dropped.
-        flash = _CPU_FLASH if q.device.type == "cpu" else _GPU_FLASH
-        k, v = both[None, :, :, v_dim:], both[None, :, :, :width]
-        out, lse, *_ = flash(q[None], k, v, is_causal=causal, scale=self.scale)
-        return out[0, :, :, :v_dim], lse[0]
+    def _append(self, latents: Tensor, batch: Batch, cache: MlaCache) -> Tensor:
+        """Caches the new tokens, and returns their q_a."""
+        parts = [
+            mla_append(
+                Inbox.of(latents[rows]), self.q_norm, self.kv_norm, cache,
+                batch.page_table[requests], batch.kv_lens[requests], contexts,
+            )
+            for requests, rows, contexts, _ in _runs(batch.seq_lens, batch.cached_lens, False)
+        ]  # fmt: skip
+        return torch.cat(parts) if len(parts) > 1 else parts[0]

@@ -1,52 +1,78 @@
-// The paged MLA cache, and how its pages are split between blocks.
+// The paged MLA cache, in bf16 or FP8, and the requests that own a launch's tokens.
 #pragma once
+
+#include <tvm/ffi/container/shape.h>
 
 #include "common.cuh"
 
-constexpr int kPageTokens = 64, kLatent = 512, kCacheRow = 576;
+using e4m3 = uint8_t;  // An FP8 pool arrives as bytes.
+using tvm::ffi::Shape;
 
-// A request that verifies drafts has several new tokens. The kernels take each as a request of its
-// own, which shares the pages and ends at that token.
-struct Lengths {
-  View<int, 1> totals;
-  int rows_each;
+constexpr int kPageTokens = 64, kLatent = 512, kCacheRow = 576, kHeadDim = 128, kMaxContexts = 64;
 
-  Lengths(TensorView kv_lens, int rows)
-      : totals(view<int>(kv_lens, "kv_lens", {-1}, 4)), rows_each(rows / totals.size[0]) {
-    REQUIRE(rows % totals.size[0] == 0) << "every request must have as many rows";
+// Tokens are packed in request order. Each context request has its own number of new tokens, and
+// the generation requests that follow share the rest evenly.
+struct Requests {
+  View<int, 1> lengths;
+  int contexts, each, first_tokens[kMaxContexts + 1] = {};
+
+  Requests(TensorView kv_lens, Shape context_tokens, int tokens)
+      : lengths(view<int>(kv_lens, "kv_lens", {-1}, 4)), contexts(context_tokens.size()) {
+    REQUIRE(contexts <= std::min(kMaxContexts, count()))
+        << "a launch takes at most " << kMaxContexts << " contexts, each with a length";
+    for (int i = 0; i < contexts; ++i) first_tokens[i + 1] = first_tokens[i] + context_tokens[i];
+    each = (tokens - first_tokens[contexts]) / std::max(1, count() - contexts);
+    REQUIRE(each >= 0 && first_token(count()) == tokens)
+        << "every generation request must have as many tokens";
   }
 
-  __device__ int owner(int row) const { return rows_each == 1 ? row : row / rows_each; }
+  __host__ __device__ int count() const { return lengths.size[0]; }
 
-  __device__ int of(int row) const {
-    return *totals.at(owner(row)) + row + 1 - (owner(row) + 1) * rows_each;
+  __host__ __device__ int first_token(int request) const {
+    if (request < contexts) return first_tokens[request];
+    return first_tokens[contexts] + (request - contexts) * each;
+  }
+
+  __host__ __device__ int tokens(int request) const {
+    return request < contexts ? first_tokens[request + 1] - first_tokens[request] : each;
+  }
+
+  __device__ int length(int request) const { return *lengths.at(request); }
+
+  __device__ int owner(int token) const {
+    const int past = token - first_tokens[contexts];
+    if (past >= 0) return contexts + (each == 1 ? past : past / each);
+    int request = 0;
+    while (first_tokens[request + 1] <= token) ++request;
+    return request;
   }
 };
 
 struct Paging {
-  View<bf16, 3> pages;
-  int page_offset;
+  uint8_t* pool;
+  int pages, row_bytes, page_offset;
   View<int, 2> table;
-  Lengths lengths;
 
-  Paging(TensorView pool, int page_offset, TensorView page_table, TensorView kv_lens, int requests)
-      : pages(view<bf16>(pool, "pages", {-1, kPageTokens, kCacheRow})),
+  Paging(TensorView cache, int page_offset, TensorView page_table, int requests)
+      : pages(cache.size(0)),
+        row_bytes(kCacheRow * cache.dtype().bits / 8),
         page_offset(page_offset),
-        table(view<int>(page_table, "page_table", {int(kv_lens.size(0)), -1}, 4)),
-        lengths(kv_lens, requests) {}
-
-  __device__ bf16* row(int request, int position) const {
-    const int page = *table.at(lengths.owner(request), position / kPageTokens) + page_offset;
-    return pages.at(page, position % kPageTokens);
+        table(view<int>(page_table, "page_table", {requests, -1}, 4)) {
+    REQUIRE(cache.IsContiguous()) << "pages must be contiguous";
+    const int shape[] = {-1, kPageTokens, kCacheRow};
+    pool = is_fp8() ? view<e4m3>(cache, "pages", shape).data
+                    : reinterpret_cast<uint8_t*>(view<bf16>(cache, "pages", shape).data);
   }
-};
 
-// A graph fixes the number of splits, and the length at replay decides how many have work.
-struct Splitting {
-  int pages, pages_each;
+  __host__ __device__ bool is_fp8() const { return row_bytes == kCacheRow; }
 
-  __device__ Splitting(int length, int splits)
-      : pages(ceil_div(length, kPageTokens)), pages_each(ceil_div(pages, splits)) {}
+  // Returns the index of a token's row among all the rows of the pool.
+  __device__ int index(int request, int position) const {
+    const int page = *table.at(request, position / kPageTokens) + page_offset;
+    return page * kPageTokens + position % kPageTokens;
+  }
 
-  __device__ int used() const { return ceil_div(pages, pages_each); }
+  __device__ uint8_t* row(int index) const { return pool + int64_t(index) * row_bytes; }
+
+  __device__ uint8_t* row(int request, int position) const { return row(index(request, position)); }
 };

@@ -1,74 +1,105 @@
-// A cluster of eight blocks takes one head of one request. Each merges 64 latent columns over the
-// splits and multiplies them by its columns of v_up; then each sums and gates 16 of the values.
-#include "cluster.cuh"
-#include "paging.cuh"
-
-constexpr int kValues = 128, kThreads = kValues, kCluster = 8;
-constexpr int kColumns = kLatent / kCluster, kOwned = kValues / kCluster;
-constexpr int kGroups = kThreads / (kColumns / 4), kBatch = 4;  // Each group takes every 8th split.
+// Merges each query row's splits by their log-sum-exp, multiplies the latent by v_up, and gates it.
+//
+// A few rows are spread over many SMs, for the least latency. Many rows share each load of v_up.
+#include "mma.cuh"
+#include "softmax.cuh"
+#include "splitting.cuh"
 
 struct Arguments {
-  View<float, 4> sums;
-  View<float, 3> lse;
-  Lengths lengths;
+  const float *sums, *lse;
   View<bf16, 3> v_up;
   View<bf16, 2> gate, out;
+  int tokens_a_block;
+  Splitting splitting;
 };
 
-__global__ void __launch_bounds__(kThreads) mla_output_kernel(const Arguments a) {
+// This is a weighted sum of some of a row's splits, over `kVectors` times 4 columns that are 128
+// apart.
+template <int kVectors>
+struct Merge {
+  float4 sums[kVectors] = {};
+  float max = kLowestScore, weight = 0;
+
+  // It takes every `step`-th split from `first` on, with `kBatch` of them in flight.
+  template <int kBatch>
+  __device__ void add(const Arguments& a, Partials partials, int first, int step, int column) {
+    for (; first < partials.count; first += step * kBatch) {
+      float lse[kBatch];
+      float4 parts[kBatch][kVectors];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const bool exists = first + i * step < partials.count;
+        const int64_t row = partials.first + (first + i * step) * partials.stride;
+        lse[i] = exists ? a.lse[row] : -INFINITY;
+#pragma unroll
+        for (int j = 0; j < kVectors; ++j) {
+          const float* place = a.sums + row * kLatent + column + 128 * j;
+          parts[i][j] = exists ? as_floats(load16(place)) : float4{};
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) add(lse[i], 1, parts[i]);
+    }
+  }
+
+  __device__ void add(float other_max, float other_weight, const float4* other) {
+    const float top = fmaxf(max, other_max);
+    const float old = fast_exp2(max - top), fresh = fast_exp2(other_max - top);
+#pragma unroll
+    for (int j = 0; j < kVectors; ++j) {
+      const float4 s = sums[j], p = other[j];
+      sums[j] = {s.x * old + p.x * fresh, s.y * old + p.y * fresh, s.z * old + p.z * fresh,
+                 s.w * old + p.w * fresh};
+    }
+    weight = weight * old + other_weight * fresh;
+    max = top;
+  }
+};
+
+__device__ bf16 gated(float value, bf16 gate) {
+  return round_bf16(value) * round_bf16(sigmoid(gate));
+}
+
+// A cluster of eight blocks takes one head of one token. Each merges 64 latent columns and
+// multiplies them by its columns of v_up; then each sums and gates 16 of the values.
+namespace few {
+
+constexpr int kThreads = kHeadDim, kCluster = 8, kMaxRows = 96;
+constexpr int kColumns = kLatent / kCluster, kOwned = kHeadDim / kCluster;
+constexpr int kGroups = kThreads / (kColumns / 4);  // Each group takes every 8th split.
+
+__global__ void __launch_bounds__(kThreads) mla_output_kernel(const __grid_constant__ Arguments a) {
   __shared__ MBarrier barriers[1];
   __shared__ alignas(16) float group_sums[kGroups][kColumns], latent[kColumns];
-  __shared__ float group_max[kGroups], group_row_sums[kGroups], partials[kCluster][kOwned];
+  __shared__ float group_max[kGroups], group_weights[kGroups], products[kCluster][kOwned];
   pdl_launch_dependents();
-  const int thread = threadIdx.x, block = blockIdx.x, head = blockIdx.y, request = blockIdx.z;
+  const int thread = threadIdx.x, block = blockIdx.x, head = blockIdx.y, token = blockIdx.z;
   const int row = thread / 8, part = thread % 8;  // It holds 8 columns of this row of every block.
   uint4 v_up[kCluster];
 #pragma unroll
   for (int i = 0; i < kCluster; ++i) {
     v_up[i] = load16(a.v_up.at(head, i * kOwned + row, block * kColumns + 8 * part));
   }
-  const int splits = Splitting(a.lengths.of(request), a.sums.size[2]).used();
+  const Partials partials = a.splitting.of_query(token, head);
   init_barriers(barriers);
-  if (thread == 0) barriers[0].expect(sizeof(partials));
+  if (thread == 0) barriers[0].expect(sizeof(products));
   pdl_wait();
 
-  const int value = head * kValues + block * kOwned + thread % kOwned;
-  const bf16 gate = *a.gate.at(request, value);
+  const int value = head * kHeadDim + block * kOwned + thread % kOwned;
+  const bf16 gate = *a.gate.at(token, value);
   const int group = thread / (kColumns / 4), column = 4 * (thread % (kColumns / 4));
-  float4 sum{};
-  float row_max = -1e30f, row_sum = 0;
-  for (int first = group; first < splits; first += kGroups * kBatch) {
-    float lse[kBatch];
-    float4 parts[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int split = first + i * kGroups;
-      lse[i] = split < splits ? *a.lse.at(request, head, split) : -INFINITY;
-      parts[i] = split < splits
-                     ? as_floats(load16(a.sums.at(request, head, split, block * kColumns + column)))
-                     : float4{};
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float new_max = fmaxf(row_max, lse[i]), old = exp2f(row_max - new_max),
-                  fresh = exp2f(lse[i] - new_max);
-      const float4 p = parts[i];
-      sum = {sum.x * old + p.x * fresh, sum.y * old + p.y * fresh, sum.z * old + p.z * fresh,
-             sum.w * old + p.w * fresh};
-      row_sum = row_sum * old + fresh;
-      row_max = new_max;
-    }
-  }
-  *reinterpret_cast<float4*>(&group_sums[group][column]) = sum;
-  if (column == 0) group_max[group] = row_max, group_row_sums[group] = row_sum;
+  Merge<1> merge;
+  merge.add<4>(a, partials, group, kGroups, block * kColumns + column);
+  *reinterpret_cast<float4*>(&group_sums[group][column]) = merge.sums[0];
+  if (column == 0) group_max[group] = merge.max, group_weights[group] = merge.weight;
   __syncthreads();
 
   if (thread < kColumns) {
-    for (const float other : group_max) row_max = fmaxf(row_max, other);
-    float merged = 0, total = 0;
+    float top = kLowestScore, merged = 0, total = 0;
+    for (const float other : group_max) top = fmaxf(top, other);
     for (int i = 0; i < kGroups; ++i) {
-      const float factor = exp2f(group_max[i] - row_max);
-      merged += factor * group_sums[i][thread], total += factor * group_row_sums[i];
+      const float factor = fast_exp2(group_max[i] - top);
+      merged += factor * group_sums[i][thread], total += factor * group_weights[i];
     }
     latent[thread] = __fdividef(merged, total);
   }
@@ -76,31 +107,118 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const Arguments a)
 
   Float8 x;
   for (int i = 0; i < 8; ++i) x.x[i] = latent[8 * part + i];
-  float partial = 0;
+  float sent = 0;
 #pragma unroll
   for (int i = 0; i < kCluster; ++i) {
     const float product = lane_sum<8>(x.dot(v_up[i]));
-    if (i == part) partial = product;
+    if (i == part) sent = product;
   }
-  barriers[0].send(part, &partials[block][row], partial);
+  barriers[0].send(part, &products[block][row], sent);
   if (thread >= kOwned) return;
   barriers[0].wait(0);
   float total = 0;
-  for (int i = 0; i < kCluster; ++i) total += partials[i][thread];
-  *a.out.at(request, value) = round_bf16(total) * round_bf16(sigmoid(gate));
+  for (int i = 0; i < kCluster; ++i) total += products[i][thread];
+  *a.out.at(token, value) = gated(total, gate);
 }
 
-void mla_output(TensorView sums, TensorView lse, TensorView kv_lens, TensorView v_up,
-                TensorView gate, TensorView out, bool pdl) {
-  const int requests = sums.size(0), heads = sums.size(1), splits = sums.size(2);
-  const Arguments a{view<float>(sums, "sums", {requests, heads, splits, kLatent}),
-                    view<float>(lse, "lse", {requests, heads, splits}, 4),
-                    Lengths(kv_lens, requests),
-                    view<bf16>(v_up, "v_up", {heads, kValues, kLatent}),
-                    view<bf16>(gate, "gate", {requests, heads * kValues}, 2),
-                    view<bf16>(out, "out", {requests, heads * kValues})};
-  const Grid grid{dim3(kCluster, heads, requests), kThreads, kCluster};
-  launch(mla_output_kernel, grid, out.device(), pdl, a);
+}  // namespace few
+
+// A block takes one head of up to 16 tokens, which share its warps, while v_up arrives in shared
+// memory. Then a warp multiplies 16 of its rows by 8 tokens' latents.
+namespace many {
+
+constexpr int kWarps = 16, kThreads = 32 * kWarps;
+
+struct Shared {
+  bf16 v_up[kHeadDim][kLatent + 8], latents[kWarps][kLatent + 8];
+  float4 sums[kWarps][kLatent / 4];
+  float max[kWarps], weights[kWarps];
+  MBarrier landed[1];
+};
+
+__global__ void __launch_bounds__(kThreads) mla_output_kernel(const __grid_constant__ Arguments a) {
+  extern __shared__ uint4 storage[];
+  Shared& shared = *reinterpret_cast<Shared*>(storage);
+  pdl_launch_dependents();
+  const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, head = blockIdx.y;
+  const int first = blockIdx.x * a.tokens_a_block, warps_each = kWarps / a.tokens_a_block;
+  const int tokens = min(a.tokens_a_block, a.out.size[0] - first);
+  init_barriers(shared.landed);
+  if (thread == 0) shared.landed[0].expect(kHeadDim * kLatent * sizeof(bf16));
+  if (const int row = 8 * warp + lane; lane < 8) {
+    shared.landed[0].bulk_load(shared.v_up[row], a.v_up.at(head, row), kLatent * sizeof(bf16));
+  }
+  const int own = warp / warps_each;
+  const Partials partials = own < tokens ? a.splitting.of_query(first + own, head) : Partials{};
+  pdl_wait();
+
+  // These are the tokens and values of this lane's part of the product.
+  const int token = warp / 8 * 8 + lane % 4 * 2, value = head * kHeadDim + warp % 8 * 16 + lane / 4;
+  bf16 gates[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    gates[i] = *a.gate.at(first + min(token + i % 2, tokens - 1), value + i / 2 * 8);
+  }
+  Merge<4> own_splits;
+  own_splits.add<3>(a, partials, warp % warps_each, warps_each, 4 * lane);
+#pragma unroll
+  for (int j = 0; j < 4; ++j) shared.sums[warp][32 * j + lane] = own_splits.sums[j];
+  if (lane == 0) shared.max[warp] = own_splits.max, shared.weights[warp] = own_splits.weight;
+  __syncthreads();
+
+  for (int row = warp / 4; row < tokens; row += 4) {
+    Merge<1> all;
+#pragma unroll 4
+    for (int i = row * warps_each; i < (row + 1) * warps_each; ++i) {
+      all.add(shared.max[i], shared.weights[i], &shared.sums[i][thread % 128]);
+    }
+    const float4 s = all.sums[0];
+    const float f = __fdividef(1, all.weight);
+    reinterpret_cast<uint2*>(shared.latents[row])[thread % 128] = {pack_bf16(s.x * f, s.y * f),
+                                                                   pack_bf16(s.z * f, s.w * f)};
+  }
+  __syncthreads();
+  if (warp / 8 * 8 >= tokens) return;
+
+  shared.landed[0].wait(0);
+  const bf16* weights = &shared.v_up[warp % 8 * 16 + lane % 16][lane / 16 * 8];
+  const bf16* latent = &shared.latents[min(warp / 8 * 8 + lane % 8, tokens - 1)][lane / 8 * 8];
+  float4 even{}, odd{};
+#pragma unroll
+  for (int k = 0; k < kLatent; k += 32) {
+    const uint4 x = load_matrices(latent + k);
+    mma(even, load_matrices(weights + k), x.x, x.y);
+    mma(odd, load_matrices(weights + k + 16), x.z, x.w);
+  }
+  const float values[] = {even.x + odd.x, even.y + odd.y, even.z + odd.z, even.w + odd.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (token + i % 2 >= tokens) continue;
+    *a.out.at(first + token + i % 2, value + i / 2 * 8) = gated(values[i], gates[i]);
+  }
+}
+
+}  // namespace many
+
+void mla_output(TensorView sums, TensorView lse, TensorView kv_lens, Shape contexts,
+                TensorView v_up, TensorView gate, TensorView out, int multiprocessors, bool pdl) {
+  const int tokens = out.size(0), heads = v_up.size(0), blocks = sums.size(0), rows = sums.size(1);
+  REQUIRE(sums.IsContiguous() && lse.IsContiguous()) << "sums and lse must be contiguous";
+  int each = 1;
+  while (each < many::kWarps && ceil_div(tokens, each) * heads > multiprocessors) each *= 2;
+  const Arguments a{view<float>(sums, "sums", {blocks, rows, kLatent}).data,
+                    view<float>(lse, "lse", {blocks, rows}).data,
+                    view<bf16>(v_up, "v_up", {heads, kHeadDim, kLatent}),
+                    view<bf16>(gate, "gate", {tokens, heads * kHeadDim}, 2),
+                    view<bf16>(out, "out", {tokens, heads * kHeadDim}),
+                    each,
+                    Splitting(Requests(kv_lens, contexts, tokens), heads, rows, blocks)};
+  if (tokens * heads <= few::kMaxRows) {
+    const Grid grid{dim3(few::kCluster, heads, tokens), few::kThreads, few::kCluster};
+    return launch(few::mla_output_kernel, grid, out.device(), pdl, a);
+  }
+  const Grid grid{dim3(ceil_div(tokens, each), heads), many::kThreads, 1, sizeof(many::Shared)};
+  launch(many::mla_output_kernel, grid, out.device(), pdl, a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(mla_output, mla_output);

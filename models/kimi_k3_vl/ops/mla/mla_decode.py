@@ -1,5 +1,6 @@
 """Absorbed MLA attention of a few tokens a request over the paged cache, with values and gate."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,77 +9,126 @@ from torch import Tensor
 from kimi_k3_vl.batch import MlaCache
 from kimi_k3_vl.ops.core.launch import multiprocessors, run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs
-from kimi_k3_vl.ops.mla.paging import by_row, example_paging, places, require_paged
+from kimi_k3_vl.ops.mla.paging import (
+    causal_attention,
+    example_paging,
+    new_tokens,
+    pool_of,
+    require_paged,
+    row_slices,
+)
 
-_HEADS_PER_BLOCK = 8  # the columns of one mma
+_MAX_WAVES = 4
+_RAGGED = {"lengths": [700, 11, 4100, 64, 129], "contexts": (33, 11, 70), "each": 3, "heads": 6}
 
 
 class MlaDecode(Op):
     """`absorbed` [tokens, heads, kv_rank] and `q_pe` [tokens, heads, rope_dim] are the two parts
-    of the queries of each request's last tokens, of which all have as many. `v_up` is
-    [heads, v_dim, kv_rank]. Returns [tokens, heads * v_dim].
+    of the queries of each request's last tokens. The leading requests have `contexts` tokens, and
+    the others all have as many. `v_up` is [heads, v_dim, kv_rank]. Returns [tokens, heads * v_dim],
+    in `out` if that is given.
+
+    With `portable`, Hopper runs the `mma.sync` form that Blackwell always does.
     """
 
+    MUTATES = ("out",)
     RMS_ULPS = 2  # The kernel also rounds the attention weights.
     note = "Reads all but this step's rows before its predecessor ends."
     CELLS = (
         Cell("the real step", lengths=[1024], heads=6),
         Cell("lengths around a page's end", lengths=[1, 63, 64, 65, 700, 2049, 5, 128], heads=6),
         Cell("a long context", lengths=[131072 + 3], heads=6),
-        Cell("the widest step", lengths=list(range(200, 1160, 15)), heads=6),
+        Cell("the widest step", lengths=list(range(200, 2120, 15)), heads=6),
+        Cell("more requests than multiprocessors", lengths=list(range(1, 450, 3)), heads=6),
+        Cell("one long context among short ones", lengths=[3] * 40 + [50_001, 70], heads=12),
         Cell("drafts, which attend causally", lengths=[8, 67, 1030], heads=6, each=8),
+        Cell("drafts in tiles of 8 rows", lengths=[1027], heads=3, each=7),
+        Cell("drafts in the real step", lengths=[1024], heads=6, each=8),
+        Cell("drafts at 12 heads, in long splits", lengths=[40_003, 8, 9_217], heads=12, each=8),
         Cell("the longest block of drafts", lengths=[140], heads=6, each=16),
-        Cell("one head a rank", lengths=[90, 3], heads=1),
-        Cell("more heads than a block holds", lengths=[300, 20], heads=12),
+        Cell("one draft, across a page's end", lengths=[65, 2, 30_000], heads=6, each=2),
+        Cell("one head a rank", lengths=[90, 3], heads=1, each=3),
+        Cell("all the heads on one rank", lengths=[3000, 1], heads=96),
+        Cell("short appends, and then drafts", **_RAGGED),
+        Cell("an append of several waves", lengths=[9_000], contexts=(250,), heads=12),
+        Cell("Blackwell's form", lengths=[30_001, 12], heads=12, each=8, portable=True),
+        Cell("FP8", lengths=[1, 64, 65, 60_001], heads=6, fp8=True),
+        Cell("FP8, at 12 heads", lengths=[1, 64, 65, 60_001], heads=12, fp8=True),
+        Cell("FP8, with drafts", lengths=[8, 67, 60_001], heads=6, each=8, fp8=True),
+        Cell("FP8, in Blackwell's form", fp8=True, portable=True, **_RAGGED),
+        Cell("12 heads", lengths=[300, 20], heads=12),
     )
 
     def launch(
         self, absorbed: Tensor, q_pe: Tensor, gate: Tensor, v_up: Tensor, scale: float,
-        cache: MlaCache, page_table: Tensor, kv_lens: Tensor,
+        cache: MlaCache, page_table: Tensor, kv_lens: Tensor, contexts: tuple[int, ...] = (),
+        out: Tensor | None = None, portable: bool = False,
     ) -> Tensor:  # fmt: skip
-        (requests, heads, rank), device = absorbed.shape, absorbed.device
-        blocks = requests * -(-heads // _HEADS_PER_BLOCK)
-        splits = max(1, min(multiprocessors(device) // blocks, page_table.shape[1]))
-        sums = torch.empty(requests, heads, splits, rank, dtype=torch.float32, device=device)
-        lse = sums.new_empty(requests, heads, splits)
-        out = gate.new_empty(gate.shape)
+        (tokens, heads, rank), device = absorbed.shape, absorbed.device
+        sms = multiprocessors(device)
+        shape = _grid(contexts, tokens, heads, *page_table.shape, sms)
+        sums = torch.empty(*shape, rank, dtype=torch.float32, device=device)
+        lse = sums.new_empty(shape)
+        out = gate.new_empty(gate.shape) if out is None else out
         run_cuda(
-            "mla_attend", device, absorbed, q_pe, scale, cache.pages, cache.page_offset,
-            page_table, kv_lens, sums, lse,
+            "mla_attend", device, absorbed, q_pe, scale, *pool_of(cache), page_table, kv_lens,
+            contexts, sums, lse, portable,
         )  # fmt: skip
-        run_cuda("mla_output", device, sums, lse, kv_lens, v_up, gate, out)
+        run_cuda("mla_output", device, sums, lse, kv_lens, contexts, v_up, gate, out, sms)
         return out
 
     def reference(
         self, absorbed: Tensor, q_pe: Tensor, gate: Tensor, v_up: Tensor, scale: float,
-        cache: MlaCache, page_table: Tensor, kv_lens: Tensor,
+        cache: MlaCache, page_table: Tensor, kv_lens: Tensor, contexts: tuple[int, ...] = (),
+        out: Tensor | None = None, portable: bool = False,
     ) -> Tensor:  # fmt: skip
-        queries, latents = torch.cat([absorbed, q_pe], -1).float(), []
-        page_table, kv_lens = by_row(page_table, kv_lens, len(queries))
-        for query, pages, length in zip(queries, page_table, kv_lens.tolist(), strict=True):
-            rows = cache.pages[places(cache, pages, 0, length)].float()
-            latents.append((query @ rows.T * scale).softmax(-1) @ rows[:, : absorbed.shape[2]])
-        values = torch.einsum("thc,hvc->thv", torch.stack(latents), v_up.float())
-        return values.flatten(1).to(gate.dtype) * gate.sigmoid()
+        queries, rank = scale * torch.cat([absorbed, q_pe], -1).float(), absorbed.shape[2]
+        each = row_slices(new_tokens(contexts, len(kv_lens), len(queries)))
+        latents = [
+            causal_attention(
+                queries[rows].transpose(0, 1), cache, pages, length, lambda x: (x, x[:, :rank])
+            )
+            for rows, pages, length in zip(each, page_table, kv_lens.tolist(), strict=True)
+        ]
+        values = (torch.cat(latents, 1) @ v_up.float().mT).transpose(0, 1)
+        return torch.mul(values.flatten(1).to(gate.dtype), gate.sigmoid(), out=out)
 
     def is_valid(
         self, absorbed: Tensor, q_pe: Tensor, gate: Tensor, v_up: Tensor, scale: float,
-        cache: MlaCache, page_table: Tensor, kv_lens: Tensor,
+        cache: MlaCache, page_table: Tensor, kv_lens: Tensor, contexts: tuple[int, ...] = (),
+        *_: Any, **__: Any,
     ) -> None:  # fmt: skip
-        require_paged(cache, page_table, kv_lens, len(absorbed))
+        require_paged(cache, page_table, kv_lens, contexts, len(absorbed))
 
     def example(
-        self, draw: RandomInputs, lengths: list[int], heads: int, each: int = 1
-    ) -> dict[str, Any]:
-        requests = each * len(lengths)
+        self, draw: RandomInputs, lengths: list[int], heads: int, each: int = 1,
+        contexts: tuple[int, ...] = (), fp8: bool = False, portable: bool = False,
+    ) -> dict[str, Any]:  # fmt: skip
+        tokens = sum(contexts) + each * (len(lengths) - len(contexts))
         return {
-            "absorbed": draw.normal(requests, heads, 512),
-            "q_pe": draw.normal(requests, heads, 192)[..., 128:],
-            "gate": draw.normal(requests, 8 + heads * 128)[:, 8:],
+            "absorbed": draw.normal(tokens, heads, 512),
+            "q_pe": draw.normal(tokens, heads, 192)[..., 128:],
+            "gate": draw.normal(tokens, 8 + heads * 128)[:, 8:],
             "v_up": draw.matrix(heads, 128, 512),
             "scale": 192**-0.5,
-            **example_paging(draw, lengths),
+            **example_paging(draw, lengths, fp8),
+            "contexts": contexts,
+            "portable": portable,
         }
+
+
+@functools.lru_cache(maxsize=256)
+def _grid(
+    contexts: tuple[int, ...], tokens: int, heads: int, requests: int, max_pages: int, sms: int
+) -> tuple[int, int]:
+    """The blocks, and the query rows of each. `csrc/mla/splitting.cuh` deals the blocks out."""
+    rows = [heads * count for count in new_tokens(contexts, requests, tokens)]
+    tile_rows = 8 if max(rows) <= 8 else 16 if max(rows) <= 16 else 64
+    tiles = sum(-(-count // tile_rows) for count in rows)
+    # An append is bound by arithmetic, so its tiles are split further, to leave few SMs idle.
+    waves = min(-(-4 * tiles // sms), _MAX_WAVES) if contexts else 1
+    most = max_pages * tiles * tile_rows // 8  # A block takes at least a page and 8 rows.
+    return max(tiles, min(waves * sms, most)), tile_rows
 
 
 mla_decode = MlaDecode()

@@ -1,13 +1,25 @@
-"""Finding a token in the paged MLA cache."""
+"""Finding a token in the paged MLA cache, and attending to a request's tokens in plain torch."""
 
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kimi_k3_vl.batch import MlaCache
-from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, pages_for
+from kimi_k3_vl.config.deployment import TOKENS_AT_ONCE, TOKENS_PER_PAGE, pages_for
 from kimi_k3_vl.ops.core.op import RandomInputs, require
+
+FP8 = torch.float8_e4m3fn
+MAX_CONTEXTS = 64  # One call takes this many: see `kMaxContexts` in `csrc/include/paging.cuh`.
+_SCORES_AT_ONCE = 1 << 24
+
+
+def pool_of(cache: MlaCache) -> tuple[Tensor, int]:
+    """The cache as the kernels take it, with FP8 as bytes."""
+    pages = cache.pages
+    return pages.view(torch.uint8) if pages.dtype == FP8 else pages, cache.page_offset
 
 
 def places(cache: MlaCache, pages: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
@@ -18,38 +30,71 @@ def places(cache: MlaCache, pages: Tensor, start: int, stop: int) -> tuple[Tenso
 
 
 def cached_rows(cache: MlaCache, pages: Tensor, start: int, stop: int) -> Tensor:
-    """A copy of those tokens, gathered in whole pages."""
+    """A copy of those tokens in fp32, gathered in whole pages."""
     ids = pages[start // TOKENS_PER_PAGE : pages_for(stop)]
     rows = cache.pages[ids.long() + cache.page_offset].flatten(0, 1)
-    return rows[start % TOKENS_PER_PAGE :][: stop - start]
+    return rows[start % TOKENS_PER_PAGE :][: stop - start].float()
 
 
-def by_row(page_table: Tensor, kv_lens: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """Each of the requests' `rows` new tokens as a request of its own, which ends at that token."""
-    each = rows // len(kv_lens)
-    lengths = kv_lens[:, None] + torch.arange(1 - each, 1, device=kv_lens.device)
-    return page_table.repeat_interleave(each, 0), lengths.flatten()
+def new_tokens(contexts: Sequence[int], requests: int, tokens: int) -> list[int]:
+    """Each request's share of `tokens`. Those that follow the `contexts` all have as many."""
+    generating = requests - len(contexts)
+    return [*contexts, *[(tokens - sum(contexts)) // max(1, generating)] * generating]
 
 
-def require_paged(cache: MlaCache, page_table: Tensor, kv_lens: Tensor, rows: int) -> None:
-    page_table, kv_lens = by_row(page_table, kv_lens, rows)
+def row_slices(counts: Sequence[int]) -> Iterator[slice]:
+    return itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(counts)]))
+
+
+def causal_attention(
+    queries: Tensor, cache: MlaCache, pages: Tensor, length: int,
+    keys_and_values: Callable[[Tensor], tuple[Tensor, Tensor]],
+) -> Tensor:  # fmt: skip
+    """[heads, tokens, values] for the scaled fp32 `queries` of a request's last tokens. The cache
+    is taken a span at a time, and the spans are merged by their log-sum-exp."""
+    heads, tokens, _ = queries.shape
+    step = min(max(_SCORES_AT_ONCE // (heads * tokens), TOKENS_PER_PAGE), TOKENS_AT_ONCE)
+    for start in range(0, length, step):
+        keys, values = keys_and_values(cached_rows(cache, pages, start, min(start + step, length)))
+        first = max(0, start - (length - tokens))  # Earlier queries see none of this span.
+        scores = queries[:, first:] @ keys.mT
+        if (seen := length - tokens + first + 1 - start) < scores.shape[2]:
+            scores += scores.new_full(scores.shape[1:], -torch.inf).triu_(seen)
+        top = scores.amax(-1, keepdim=True)
+        total = scores.sub_(top).exp_().sum(-1, keepdim=True)
+        part, part_lse = scores @ values / total, top + total.log()
+        if start == 0:
+            out, lse = part, part_lse
+        else:
+            out[:, first:].lerp_(part, (part_lse - lse[:, first:]).sigmoid())
+            lse[:, first:] = lse[:, first:].logaddexp(part_lse)
+    return out
+
+
+def require_paged(
+    cache: MlaCache, page_table: Tensor, kv_lens: Tensor, contexts: Sequence[int], tokens: int
+) -> None:
+    new = kv_lens.new_tensor(new_tokens(contexts, len(kv_lens), tokens))
     firsts = torch.arange(page_table.shape[1], device=kv_lens.device) * TOKENS_PER_PAGE
     room = page_table.shape[1] * TOKENS_PER_PAGE
-    require(((kv_lens > 0) & (kv_lens <= room)).all(), "a length does not fit the page table")
+    require((new > 0).all(), "a request has no new token")
+    require(((kv_lens >= new) & (kv_lens <= room)).all(), "a length does not fit the page table")
     used = page_table[firsts < kv_lens[:, None]] + cache.page_offset
     require(((used >= 0) & (used < len(cache.pages))).all(), "a page is outside the pool")
 
 
-def example_paging(draw: RandomInputs, lengths: list[int]) -> dict[str, Any]:
-    """The second of two interleaved layers, in shuffled pages, with NaN past each request's end."""
-    requests, per_request = len(lengths), pages_for(max(lengths))
-    count = requests * per_request
-    cache = MlaCache(draw.normal(2 * count, TOKENS_PER_PAGE, 576), page_offset=1)
-    table = 2 * draw.distinct(count, count).view(requests, per_request)
-    for pages, length in zip(table, lengths, strict=True):
-        cache.pages[places(cache, pages, length, per_request * TOKENS_PER_PAGE)] = torch.nan
+def example_paging(draw: RandomInputs, lengths: list[int], fp8: bool = False) -> dict[str, Any]:
+    """The second of two interleaved layers, in shuffled pages, with NaN past each request's end.
+    The table's unused entries are far outside the pool."""
+    counts = [pages_for(length) for length in lengths]
+    cache = MlaCache(draw.normal(2 * sum(counts), TOKENS_PER_PAGE, 576), page_offset=1)
+    table = torch.full((len(lengths), 2, max(counts)), 1 << 24, device=draw.device).int()[:, 0]
+    shuffled = 2 * draw.distinct(sum(counts), sum(counts))
+    for row, pages, length in zip(table, shuffled.split(counts), lengths, strict=True):
+        row[: len(pages)] = pages
+        cache.pages[places(cache, pages, length, len(pages) * TOKENS_PER_PAGE)] = torch.nan
     return {
-        "cache": cache,
-        "page_table": torch.stack([table, table], 1)[:, 0],
+        "cache": MlaCache(cache.pages.to(FP8), cache.page_offset) if fp8 else cache,
+        "page_table": table,
         "kv_lens": torch.tensor(lengths, dtype=torch.int32, device=draw.device),
     }

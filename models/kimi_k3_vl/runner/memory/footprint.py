@@ -6,7 +6,7 @@ Weights, slots and pages are exact. The rest are upper estimates.
 import math
 
 from kimi_k3_vl.config.cache import CacheSpec
-from kimi_k3_vl.config.deployment import TOKENS_AT_ONCE, Deployment, Stage
+from kimi_k3_vl.config.deployment import EXPANDED_AT_ONCE, TOKENS_AT_ONCE, Deployment, Stage
 from kimi_k3_vl.config.graphs import batch_sizes, token_buckets
 from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.config.requirements import MXFP4_GROUP
@@ -21,6 +21,7 @@ _KDA_COPIES = (
     12  # A prefilled row's projections, operands and output are this many of its channels.
 )
 _SAMPLING_MODES = 3  # The last stage has a graph for each way of choosing among drafts.
+_MULTIPROCESSORS = 148  # No supported GPU has more.
 _TOWER_SPAN = 4096  # This many patches pass through a block's projections together.
 
 
@@ -93,11 +94,9 @@ class Footprint:
         each = self._item * (config.hidden_size + 3 * config.latent_size)
         each += 2 * _FP32 * (config.latent_size + config.num_experts)
         routed = config.top_k * (config.latent_size + MXFP4_GROUP * self._expert_blocks)
-        # Attention may expand a whole span of cached tokens, however short the step.
-        expanded = self._mla_heads * (config.nope_dim + config.rope_dim + config.v_dim)
-        span = TOKENS_AT_ONCE * (2 * config.kv_rank + expanded)
-        attention = tokens * _KDA_COPIES * self._kda_heads * config.kda_head_dim + span
-        scratch = self._item * max(min(tokens, TOKENS_AT_ONCE) * routed, attention)
+        kda = tokens * _KDA_COPIES * self._kda_heads * config.kda_head_dim
+        scratch = self._item * max(min(tokens, TOKENS_AT_ONCE) * routed, kda)
+        scratch = max(scratch, self._mla_scratch(tokens, requests))
         if self._drafter:
             each += self._item * len(self._drafter.taps) * config.hidden_size
         return bank + tokens * each + scratch + self._in_flight(rows) + self._sampling(requests)
@@ -134,6 +133,20 @@ class Footprint:
         kept = max(4 * vision.width, 2 * (vision.width + inner), projected)
         passing = 8 * max(vision.mlp_width, 2 * inner, 3 * vision.patch**2)
         return self._item * (patches * kept + min(patches, _TOWER_SPAN) * passing)
+
+    def _mla_scratch(self, tokens: int, requests: int) -> int:
+        """The larger of the two forms of attention. However short the step, the expanded form may
+        hold keys and values for a whole span, and either form splits its keys into several waves
+        of blocks, each of which leaves fp32 sums for a tile of query rows."""
+        config, heads = self._config, self._mla_heads
+        queries = heads * (config.nope_dim + config.rope_dim)
+        own = tokens * (config.q_rank + queries + 2 * heads * config.v_dim)
+        keys = EXPANDED_AT_ONCE * (heads * (config.nope_dim + config.v_dim) + config.rope_dim)
+        rows = max(heads * (tokens + 128 * min(requests, 64)), 8 * _MULTIPROCESSORS * 128)
+        expanded = self._item * keys + _FP32 * rows * (config.v_dim + 8)
+        rows = max(heads * tokens + 64 * requests, 4 * _MULTIPROCESSORS * 64)
+        absorbed = (self._item * heads * tokens + _FP32 * rows) * (config.kv_rank + 1)
+        return self._item * own + max(expanded, absorbed)
 
     def _drafting_requests(self, requests: int) -> int:
         assert self._drafter

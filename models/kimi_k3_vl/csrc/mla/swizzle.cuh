@@ -1,0 +1,47 @@
+// Slabs: rows of 128 bytes in shared memory, in the 128-byte swizzle that TMA and wgmma share.
+//
+// A slab starts on 1,024 bytes, and its row r keeps its 16-byte vector v at place v ^ r % 8.
+#pragma once
+
+#include <cudaTypedefs.h>
+
+#include "cluster.cuh"
+#include "paging.cuh"
+
+constexpr int kSlabRowBytes = 128, kSlabColumns = 64, kBoxBytes = kPageTokens * kSlabRowBytes;
+
+__device__ inline int swizzled(int row, int vector) {
+  return row * kSlabRowBytes + 16 * (vector ^ row % 8);
+}
+
+// Describes a dense matrix whose boxes are slabs of 64 rows.
+inline CUtensorMap make_slab_map(void* data, int64_t rows, int row_bytes) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const cuuint64_t sizes[] = {cuuint64_t(row_bytes / 2), cuuint64_t(rows)}, pitch = row_bytes;
+  const cuuint32_t box[] = {kSlabColumns, kPageTokens}, steps[] = {1, 1};
+  CUtensorMap map;
+  const bool done = encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, data, sizes, &pitch,
+                                     box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  TVM_FFI_CHECK(done, RuntimeError) << "the driver could not make a tensor map";
+  return map;
+}
+
+inline CUtensorMap make_slab_map(const Paging& paging) {
+  return make_slab_map(paging.pool, int64_t(paging.pages) * kPageTokens, paging.row_bytes);
+}
+
+// Copies the `slab`-th 128 bytes of 64 rows.
+__device__ inline void load_slab(void* place, const CUtensorMap& map, int row, int slab,
+                                 MBarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(place)),
+      "l"(&map), "r"(slab * kSlabColumns), "r"(row), "r"(shared_address(&barrier))
+      : "memory");
+}
