@@ -115,7 +115,7 @@ def test_what_only_a_target_refuses_runs_the_generic_model_under_auto(changes, r
         ({"num_experts": 2}, "moe_expert_parallel_size is 4; set it to at most 2", True),
         ({"moe_ep_size": 3}, "expert split is moe_tp 4, moe_ep 3; .* their product", True),
         ({"tokens_per_block": 32}, "tokens_per_block is 32; set it to 64", True),
-        ({"kv_dtype": "fp8"}, "kv_cache_config.dtype is fp8; set it to auto", True),
+        ({"kv_dtype": "nvfp4"}, "kv_cache_config.dtype is nvfp4; set it to auto", True),
         ({"state_dtype": "bfloat16"}, "mamba_ssm_cache_dtype is bfloat16; set it to float32", True),
         ({"dtype": "float16"}, "dtype is float16; set it to bfloat16", True),
         ({"dtype": "float32"}, "dtype is float32; set it to bfloat16", False),

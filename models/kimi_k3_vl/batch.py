@@ -106,7 +106,7 @@ class MlaCache:
     Token p of request i is `pages[page_table[i, p // 64] + page_offset, p % 64]`.
     """
 
-    pages: Tensor  # contiguous [pages, 64, kv_rank + rope_dim]
+    pages: Tensor  # contiguous [pages, 64, kv_rank + rope_dim], which may be E4M3 at a scale of 1
     page_offset: int = 0
 
 

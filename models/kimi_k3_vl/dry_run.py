@@ -85,7 +85,7 @@ def _run_model(model: Any, deployment: Deployment) -> None:
         records = torch.empty(1, batch.num_tokens, *spec.record, device=_META)
         state = torch.empty(1, *spec.state, device=_META)
         kda = KdaCache(model.no_rows.new_empty(1, *spec.conv), state, records[0])
-        mla = MlaCache(model.no_rows.new_empty(1, *spec.page))
+        mla = MlaCache(state.new_empty(1, *spec.page, dtype=getattr(torch, spec.page_dtype)))
         for forward in (model.forward, model.forward_generic):
             output = forward(batch, [kda if is_kda else mla for is_kda in spec.is_kda])
             output.logits(batch)

@@ -38,6 +38,12 @@ def check_fully(target, scratch):
         assert abs(score - reference[name]) <= MOST_POINTS_FROM_OFF, name
 
 
+def score(target, scratch, name, **options):
+    """The percentage of one task's replies that are right, as `check_fully` finds it."""
+    with _target(target, scratch, _full_options() | options) as client:
+        return _scores(f"{target} {options}", client, [name])[name]
+
+
 def check_drafter(drafter, count, target=None, **options):
     """Replies stay right, and cycles give enough of them. Without a target, on one rank."""
     kind = {"demo-dspark": "DSpark", "demo-dflash": "DFlash"}[drafter]
@@ -67,9 +73,9 @@ def _full_options():
     return {"dtype": "bfloat16", "max_batch_size": WAVE, "cuda_graph_config": graphs}
 
 
-def _scores(label, client):
+def _scores(label, client, names=tuple(tasks.TASKS)):
     check, scores = functools.partial(check_case, client), {}
-    for name in tasks.TASKS:
+    for name in names:
         cases = tasks.held_out_cases(name, FULL)
         waves = [cases[start : start + WAVE] for start in range(0, FULL, WAVE)]
         faults = [fault for wave in waves for fault in find_faults(check, wave, WAVE)]

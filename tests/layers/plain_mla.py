@@ -30,3 +30,9 @@ def plain_mla(shard, name, stored=lambda rows: rows):
         ).T
 
     return attend
+
+
+def rounded_to_e4m3(x):
+    """To the nearest number with three bits of mantissa, ties to even, and at most 448."""
+    step = 2.0 ** (x.abs().log2().floor().clamp(min=-6) - 3)
+    return ((x / step).round() * step).clamp(-448, 448)

@@ -134,7 +134,7 @@ def test_a_bad_request_is_refused_before_its_batch_is_queued(llm, prompt, params
     [
         ({"modeling_v2": "require"}, "tensor_parallel_size is 1"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is 2"),
-        ({"kv_cache_config": {"dtype": "fp8"}}, "kv_cache_config.dtype is fp8"),
+        ({"kv_cache_config": {"dtype": "nvfp4"}}, "kv_cache_config.dtype is nvfp4"),
         ({"max_seq_len": 1 << 21}, "max_position_embeddings is 1048576"),
         ({"tokenizer": oracle.HERE}, "has no tiktoken.model"),
         ({"max_beam_width": 2}, "max_beam_width is unknown"),

@@ -73,7 +73,7 @@ class Engine:
         self._apply_defaults(kv_cache_config or {})
         quant = _settings.QuantConfig(
             _settings.QuantAlgo[quant_algo],
-            {"fp8": "FP8"}.get(args.kv_cache_config.dtype),
+            {"fp8": "FP8", "nvfp4": "NVFP4"}.get(args.kv_cache_config.dtype),
             getattr(torch, args.kv_cache_config.mamba_ssm_cache_dtype),
         )
         self.ranks = InProcessRanks(_settings.Mapping(args).world_size, self.device)

@@ -31,7 +31,7 @@ DECLINED = {
     "dtype is float16": {"dtype": torch.float16},
     "quant_algo is nvfp4": {"quant_algo": "NVFP4"},
     'hidden_act is "silu"': {"config": OTHER_MATHS},
-    "kv_cache_config.dtype is fp8": cache(dtype="fp8"),
+    "kv_cache_config.dtype is nvfp4": cache(dtype="nvfp4"),
     "kv_cache_config.dtype is mixed_nvfp4_bfloat16": cache(dtype="mixed_nvfp4_bfloat16"),
     "mamba_ssm_cache_dtype is bfloat16": cache(mamba_ssm_cache_dtype="bfloat16"),
     "tokens_per_block is 32": cache(tokens_per_block=32),

@@ -12,6 +12,7 @@ from kimi_k3_vl.errors import ConfigError, RequestError
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE
 from kimi_k3_vl.weights.safetensors import CheckpointError
 from tests import oracle
+from tests.runner.cache_formats import FP8_LIMIT, logits_with_rounded_latents
 from tests.trtllm.engine import Engine, read_config, text_only
 
 A, B = routing.TARGETS[:2]
@@ -67,6 +68,14 @@ def test_the_first_target_matches_the_oracle_on_v2_pools_and_peer_memory(engine)
     assert {(m.target.name, m.target.comm.peer_memory) for m in engine.models} == {(A, True)}
     for got, want in serve_three_requests(engine):
         oracle.assert_rows_within(got, want, oracle.FP32_LIMIT)
+
+
+def test_the_hosts_fp8_pool_holds_the_rounded_latents():
+    engine = Engine("tp8_moetp8ep1", kv_cache_config={"dtype": "fp8"}).load()
+    first = engine.step({"short": SHORT[:-1]})["short"]
+    second = engine.step({}, {"short": SHORT[-1]})["short"]
+    want = logits_with_rounded_latents("tiny", "short")[10:12]
+    oracle.assert_rows_within(torch.stack([first, second]), want, FP8_LIMIT)
 
 
 def test_the_second_matches_it_on_v1_pools_the_hosts_collectives_and_a_flattened_config():

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from kimi_k3_vl.runner.memory.plan import MemoryPlan
 
 Row = dict[str, Any]
 
+_SETTABLE = ("kv_cache_config.dtype", "pp_partition")
 _SUMMED = {"ms", "floor_ms", "verify_ms", "cycle_ms", "sampled_ms", "launches"}
 _COMBINED: dict[str, Callable[..., Any]] = {
     "experts_per_layer": statistics.mean,
@@ -33,18 +34,34 @@ _COMBINED: dict[str, Callable[..., Any]] = {
 }
 
 
+def options_for(target: str, stages: int, assignments: Iterable[str]) -> Options:
+    """Refuses an option that the timed step would not follow."""
+    assignments = list(assignments)
+    for key in (text.partition("=")[0].strip() for text in assignments):
+        if key not in _SETTABLE:
+            raise ConfigError(f"--set: a timed step follows only {', '.join(_SETTABLE)}, not {key}")
+    mapping = routing.target_mapping(target)
+    layout = {
+        "tensor_parallel_size": mapping.tp_size,
+        "pipeline_parallel_size": stages,
+        "moe_tensor_parallel_size": mapping.moe_tp_size,
+        "moe_expert_parallel_size": mapping.moe_ep_size,
+    }
+    return Options.load(None, layout, assignments)
+
+
 def deployment_for(
-    target: str, directory: Path, stages: int = 1, drafter: DrafterConfig | None = None
-) -> Deployment:
-    """The target on this GPU, with the layers split as a server with default options would."""
-    mapping = replace(routing.target_mapping(target), pp_size=stages)
-    arch, speculation = arch_of(torch.device("cuda")), drafter.kind if drafter else None
-    deployment = Deployment(
-        ModelConfig.load(directory), mapping, arch, speculation=speculation, drafter=drafter
-    )
+    target: str, directory: Path, stages: int = 1, drafter: DrafterConfig | None = None,
+    assignments: Iterable[str] = (),
+) -> Deployment:  # fmt: skip
+    """The target on this GPU, with the layers split as a server would. `assignments` set options,
+    as `--set` does."""
+    options = options_for(target, stages, assignments)
+    deployment = options.deployment(ModelConfig.load(directory), arch_of(torch.device("cuda")))
+    deployment = replace(deployment, speculation=drafter.kind if drafter else None, drafter=drafter)
     requirements.check(deployment)
     memory = torch.cuda.mem_get_info()[1]
-    plan = partitioned(MemoryPlan(directory, Options(), deployment, memory))
+    plan = partitioned(MemoryPlan(directory, options, deployment, memory))
     if (weights := max(device.fixed["weights"] for device in plan.devices)) > memory:
         raise ConfigError(
             f"a rank's weights take {weights / 1e9:.0f} GB of this GPU's {memory / 1e9:.0f}: "

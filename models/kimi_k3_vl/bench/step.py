@@ -37,6 +37,7 @@ from kimi_k3_vl.runner.scheduler.output import Capacity, Drafting, ScheduledRequ
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
 _CHECKED_TOKENS = 1 << 18  # A check copies the cache, so it holds at most this many tokens.
+_DRAWN_PAGES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,7 +211,8 @@ def randomized(caches: LayerCaches) -> LayerCaches:
             cache.conv.normal_()
             cache.state.normal_(std=0.1)
         elif cache.page_offset == 0:  # The layers share one pool.
-            cache.pages.normal_()
+            for part in cache.pages.split(_DRAWN_PAGES):  # torch draws no FP8 itself.
+                part.copy_(torch.randn_like(part, dtype=torch.bfloat16))
     caches.draft.pages.normal_()
     return caches
 

@@ -51,6 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     step.add_argument(
         "--collectives", action="store_true", help="exchange as ranks without peer memory do"
     )
+    step.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="PATH=VALUE",
+        help="an option of the cache, such as kv_cache_config.dtype=fp8, or pp_partition",
+    )
     step.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     sites = benchmarks.add_parser("ops", help="each call site of a step, beside torch")
     bench_ops.add_arguments(sites)
@@ -126,7 +133,7 @@ def _run_step(args: argparse.Namespace) -> int:
     import torch  # late, since the client of `bench serve` does not need it
 
     from kimi_k3_vl.bench.cycle import drafters_for
-    from kimi_k3_vl.bench.pipeline import deployment_for, measure
+    from kimi_k3_vl.bench.pipeline import deployment_for, measure, options_for
     from kimi_k3_vl.bench.step import Shape
 
     directory = locate(args.model)
@@ -134,11 +141,12 @@ def _run_step(args: argparse.Namespace) -> int:
     texts = args.steps or ("1x8,8x8" if args.drafter else "1x1,8x1")
     steps = [Shape.parse(text, args.context, config) for text in texts.split(",")]
     drafters = args.drafter and list(drafters_for(locate(args.drafter), args.target, config, steps))
+    options_for(args.target, args.pp, args.set)  # A bad option is named even without a GPU.
     if not torch.cuda.is_available():
         raise ConfigError("the benchmark needs a CUDA GPU; a real-size rank needs 110 GB of it")
     with torch.inference_mode():
         deployment = deployment_for(
-            args.target, directory, args.pp, drafters[0] if drafters else None
+            args.target, directory, args.pp, drafters[0] if drafters else None, args.set
         )
         rows = measure(deployment, steps, drafters or [], peer_memory=not args.collectives)
     columns = (*(_CYCLE_COLUMNS if drafters else _COLUMNS), *["stage_ms"] * (args.pp > 1))

@@ -8,6 +8,7 @@ from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment, Stage
 RECORD_PLANES = 6  # KDA records a verified row's raw q, k and v, its key, decay and innovation.
 _ALIGNMENT = 16
 _FP32 = 4
+_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float8_e4m3fn": 1}
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class CacheSpec:
 
     is_kda: tuple[bool, ...]
     dtype: str  # The KDA state and the records are float32 whatever this is.
+    page_dtype: str  # This is MLA's alone: the drafter's pages are in `dtype`.
     state: tuple[int, int, int]  # heads, value, key
     conv: tuple[int, int]  # channels, taps - 1
     record: tuple[int, int]  # planes, channels
@@ -37,6 +39,7 @@ class CacheSpec:
         return cls(
             is_kda=config.is_kda[stage.layers.start : stage.layers.stop],
             dtype=deployment.dtype,
+            page_dtype="float8_e4m3fn" if deployment.kv_dtype == "fp8" else deployment.dtype,
             state=(heads, dim, dim),
             conv=(3 * heads * dim, config.conv_taps - 1),
             record=(RECORD_PLANES, heads * dim),
@@ -59,7 +62,7 @@ class CacheSpec:
 
     @property
     def itemsize(self) -> int:
-        return _FP32 if self.dtype == "float32" else 2
+        return _ITEM_BYTES[self.dtype]
 
     @property
     def conv_offset(self) -> int:
@@ -76,7 +79,13 @@ class CacheSpec:
 
     @property
     def page_bytes(self) -> int:
-        return self.itemsize * (self.mla_layers * math.prod(self.page) + math.prod(self.draft_page))
+        latents = self.mla_layers * math.prod(self.page) * _ITEM_BYTES[self.page_dtype]
+        return latents + math.prod(self.draft_page) * self.itemsize
+
+    @property
+    def page_format(self) -> str:
+        """How the MLA cache is held, for people to read."""
+        return self.page_dtype
 
     @property
     def record_bytes(self) -> int:

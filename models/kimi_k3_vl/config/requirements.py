@@ -54,7 +54,7 @@ def criteria(deployment: Deployment) -> Iterator[Criterion]:
         "use an MXFP4 checkpoint (compressed-tensors, mxfp4-pack-quantized)",
     )
     yield one_of("dtype", deployment.dtype, "bfloat16", *(() if on_gpu else ("float32",)))
-    yield one_of("kv_cache_config.dtype", deployment.kv_dtype, "auto", deployment.dtype)
+    yield one_of("kv_cache_config.dtype", deployment.kv_dtype, "auto", deployment.dtype, "fp8")
     yield one_of("kv_cache_config.mamba_ssm_cache_dtype", deployment.state_dtype, "float32")
     yield one_of("kv_cache_config.tokens_per_block", deployment.tokens_per_block, TOKENS_PER_PAGE)
     if not on_gpu:

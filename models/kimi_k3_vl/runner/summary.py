@@ -34,6 +34,7 @@ def summary(worker: Worker, options: Options, has_tokenizer: bool) -> str:
     lines += [
         f"cache of {capacity.pages * TOKENS_PER_PAGE} tokens and {states} KDA states, "
         f"{size / 1e9:.2f} GB a rank; prefix reuse {reuse}",
+        f"MLA's pages are in {CacheSpec.of(deployment).page_format}",
         f"max_seq_len {capacity.max_seq_len}, max_batch_size {capacity.slots}, "
         f"max_num_tokens {capacity.max_num_tokens}; overlap scheduler {overlap}",
         f"prompts are {'text or token ids' if has_tokenizer else 'token ids: no tokenizer'}",

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
 from prometheus_client.registry import Collector
 
+from kimi_k3_vl.config.cache import CacheSpec
 from kimi_k3_vl.errors import GenerationError
 from kimi_k3_vl.runner.engine import Engine
 from kimi_k3_vl.runner.request import Request, Token
@@ -72,6 +73,10 @@ class Metrics(Collector):
             ("snapshots", "KDA states that a prompt could reuse", len(scheduler.snapshots.by_key)),
         ):
             yield GaugeMetricFamily(f"kimi_k3_{name}", meaning, value)
+        spec = CacheSpec.of(self._engine.worker.deployment)
+        yield InfoMetricFamily(
+            "kimi_k3_cache", "How MLA's pages are held", {"dtype": spec.page_dtype}
+        )
         yield CounterMetricFamily(
             "kimi_k3_preemptions", "Times that a request gave up its pages", scheduler.preemptions
         )

@@ -66,7 +66,7 @@ def _kda(manager: Any, layer: int, spec: CacheSpec) -> KdaCache:
 def _mla(manager: Any, layer: int, spec: CacheSpec) -> MlaCache:
     """V2 gives dense pages from this layer's first; V1, a strided view of the whole pool."""
     pool, width = manager.get_buffers(layer), spec.page[1]
-    _expect(f"layer {layer}'s MLA page", pool, spec.dtype, (1, TOKENS_PER_PAGE, 1, width))
+    _expect(f"layer {layer}'s MLA page", pool, spec.page_dtype, (1, TOKENS_PER_PAGE, 1, width))
     page = TOKENS_PER_PAGE * width
     layers, gap = divmod(pool.stride(0), page)
     if (layers, gap) == (1, 0):

@@ -18,18 +18,18 @@ class LayerCaches(list[KdaCache | MlaCache]):
 
     def __init__(self, spec: CacheSpec, capacity: Capacity, device: torch.device) -> None:
         dtype, states = getattr(torch, spec.dtype), 1 + capacity.slots + capacity.snapshots
-        shape = states, spec.kda_layers, spec.kda_layer_bytes
+        shape: tuple[int, ...] = states, spec.kda_layers, spec.kda_layer_bytes
         self._slots = torch.empty(shape, dtype=torch.uint8, device=device)
-        pages = torch.empty(
-            (1 + capacity.pages, spec.mla_layers, *spec.page), dtype=dtype, device=device
-        )
+        shape = 1 + capacity.pages, spec.mla_layers, *spec.page
+        pages = torch.empty(shape, dtype=getattr(torch, spec.page_dtype), device=device)
         # Padding rows are never prefilled, so they read whatever is here.
         self._slots[RESERVED], pages[RESERVED] = 0, 0
         self._kda = [_kda_cache(spec, layer, dtype) for layer in self._slots.unbind(1)]
         kda = iter(self._kda)
         mla = (MlaCache(pages.flatten(0, 1), offset) for offset in range(spec.mla_layers))
         super().__init__(next(kda) if is_kda else next(mla) for is_kda in spec.is_kda)
-        self.draft = DraftCache(pages.new_empty(len(pages), *spec.draft_page), spec.page_stride)
+        draft_pages = pages.new_empty(len(pages), *spec.draft_page, dtype=dtype)
+        self.draft = DraftCache(draft_pages, spec.page_stride)
         self.draft.pages[RESERVED] = 0
         rows = capacity.drafting.requests * capacity.drafting.rows if capacity.drafting else 0
         shape = spec.kda_layers * rows, *spec.record

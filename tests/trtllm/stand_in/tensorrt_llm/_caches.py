@@ -39,7 +39,8 @@ class KimiK3HybridCacheManager:
         self._conv = pool(dtype, *slots, 3 * heads * dim, taps - 1)
         self._state = pool(model_config.quant_config.mamba_ssm_cache_dtype, *slots, heads, dim, dim)
         page = cache_config.tokens_per_block, 1, text.kv_lora_rank + text.qk_rope_head_dim
-        self._pages = pool(dtype, BLOCKS, len(self._mla), 1, *page)
+        fp8 = model_config.quant_config.kv_cache_quant_algo == "FP8"
+        self._pages = pool(torch.float8_e4m3fn if fp8 else dtype, BLOCKS, len(self._mla), 1, *page)
         # A local index is not the model's, and the MLA layers' pool is not the first.
         self.layer_offsets = {layer: local for local, layer in enumerate(self._kda + self._mla)}
         self.kv_cache_pool_mapping = torch.tensor(
