@@ -8,12 +8,13 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from kimi_k3_vl.server.app import Server, bind
+from kimi_k3_vl.server.settings import ServerSettings
 
 
 @contextmanager
 def serving(engine, name="k3", **settings):
     """Yields a client of the server."""
-    server = Server(engine, name, **settings)
+    server = Server(engine, name, ServerSettings(**settings))
     with bind("127.0.0.1", 0) as listener:
         listener.listen()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

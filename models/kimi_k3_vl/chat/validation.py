@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
@@ -123,9 +123,13 @@ def validate(model: type[_Model], data: Any, path: str = "") -> _Model:
         raise refusal(error, path) from None
 
 
-def refusal(error: ValidationError, path: str = "") -> RequestError:
+def refusal(
+    error: ValidationError, path: str = "", names: Mapping[Any, str] | None = None
+) -> RequestError:
+    """`names` gives the request's own names for the model's fields."""
     first = error.errors(include_url=False)[0]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
+    location = (names.get(step, step) if names else step for step in first["loc"])
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)
     path = (path + "".join(steps)).removeprefix(".")
     if first["type"] == "missing":
         return RequestError(f"{path} is missing", path)

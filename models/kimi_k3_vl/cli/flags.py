@@ -96,5 +96,5 @@ def start_logging(args: argparse.Namespace) -> None:
     logging.basicConfig(
         level=_LOG_LEVELS[args.log_level],
         format="%(asctime)s %(levelname)s %(message)s",
-        datefmt="%H:%M:%S",
+        datefmt="%Y-%m-%d %H:%M:%S",
     )

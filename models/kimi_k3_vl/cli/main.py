@@ -10,7 +10,7 @@ from kimi_k3_vl import __version__
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
-    "serve": "serve a checkpoint over the OpenAI HTTP API",
+    "serve": "serve a checkpoint over OpenAI's and Anthropic's HTTP APIs",
     "generate": "continue prompts and print the results",
     "chat": "talk to a running server",
     "eval": "score a running server on the demo tasks, or on a GSM8K file",

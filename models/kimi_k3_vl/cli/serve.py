@@ -5,18 +5,32 @@ import gc
 import ipaddress
 import logging
 import os
-import signal
+import resource
+import socket
 import sys
-from contextlib import closing
-from typing import Any
+from contextlib import ExitStack, closing
+from dataclasses import fields
+from typing import Any, NoReturn
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
-from kimi_k3_vl.cli import flags
+from kimi_k3_vl.cli import flags, signals
 from kimi_k3_vl.config.options import Options
+from kimi_k3_vl.server.settings import ServerSettings
 from kimi_k3_vl.weights.locate import model_name
 
 logger = logging.getLogger(__name__)
+
+_LIMITS = {
+    "max_queue_size": (int, "N", "answer 429 once N requests are open beyond max_batch_size"),
+    "max_upload_mib": (int, "MIB", "the memory for bodies that are arriving or being read"),
+    "max_prompt_mib": (int, "MIB", "the memory for the prompts and images of open requests"),
+    "upload_timeout": (float, "SECONDS", "answer 408 if a body takes longer to arrive"),
+    "keep_alive_timeout": (int, "SECONDS", "keep an idle connection for this long"),
+    "stall_timeout": (float, "SECONDS", "fail if a step makes no progress for this long"),
+    "shutdown_timeout": (float, "SECONDS", "after SIGTERM, give open requests this long"),
+}
+_TEARDOWN_SECONDS = 5  # After --shutdown_timeout, the ranks have this long to stop in good order.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--api-key",
         default=os.environ.get("KIMI_K3_API_KEY"),
         metavar="KEY",
-        help="every route but /health needs it as a bearer token; default: $KIMI_K3_API_KEY",
+        help="every route but /health needs it; default: $KIMI_K3_API_KEY",
     )
     parser.add_argument(
         "--fixed_sampling",
@@ -37,19 +51,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="in chat, refuse the sampling settings that Moonshot's own service refuses",
     )
     parser.add_argument(
-        "--max_queue_size",
-        type=int,
-        default=1024,
-        metavar="N",
-        help="answer 429 once N requests are open beyond max_batch_size; default: %(default)s",
+        "--allowed_origins",
+        type=lambda text: text.replace(",", " ").split(),
+        default=(),
+        metavar="LIST",
+        help="web origins that may call the server (CORS), separated by commas, or *",
     )
     parser.add_argument(
-        "--stall_timeout",
-        type=float,
-        default=25,
-        metavar="SECONDS",
-        help="fail if a step makes no progress for this long; default: %(default)s",
+        "--metrics_port",
+        type=int,
+        metavar="PORT",
+        help="also serve /metrics and /health here, without the API key",
     )
+    for name, (kind, unit, meaning) in _LIMITS.items():
+        default, text = getattr(ServerSettings, name), f"{meaning}; default: %(default)s"
+        parser.add_argument(f"--{name}", type=kind, default=default, metavar=unit, help=text)
     parser.add_argument(
         "--loopback",
         action="store_true",
@@ -65,11 +81,8 @@ def run(args: argparse.Namespace) -> int:
     elif args.model is None:
         raise ValueError("give MODEL, the checkpoint's folder, or --loopback")
     model = args.model or REAL_SIZE
-    if args.max_queue_size < 0 or not args.stall_timeout > 0:
-        raise ValueError("--max_queue_size must be 0 or more, and --stall_timeout more than 0")
-    if args.api_key is not None and args.api_key.split() != [args.api_key]:
-        raise ValueError("the API key must not be empty or hold spaces")
-    # Imported late, so that --help and a mistyped option do not wait for torch.
+    settings = ServerSettings(**{f.name: getattr(args, f.name) for f in fields(ServerSettings)})
+    # These are imported late, so that --help and a mistyped option do not wait for torch.
     import torch
 
     from kimi_k3_vl.runner.engine import Engine
@@ -78,29 +91,49 @@ def run(args: argparse.Namespace) -> int:
 
     if args.model is None and (options.dtype == "float32" or not torch.cuda.is_available()):
         raise ValueError("a real-size rank runs only on a GPU, and needs 110 GB of it: give MODEL")
-    join_world(model, options)  # only rank 0 goes on to take the port
-    with bind(args.host, args.port) as listener, closing(Engine(model, options)) as engine:
-        name = args.served_model_name or model_name(engine.directory)
-        server = Server(
-            engine, name, args.api_key, args.fixed_sampling, args.max_queue_size, args.stall_timeout
-        )
-        if not args.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            logger.warning("anyone who can reach %s may use this server: see --api_key", args.host)
-        # uvicorn raises the signal again once it has drained, which by default would skip cleanup.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: server.stop())
-        # Neither a full collection nor another thread's turn may last as long as a step.
-        gc.freeze()
-        sys.setswitchinterval(0.0005)
-        listener.listen()
-        host = f"[{args.host}]" if ":" in args.host else args.host
-        port = listener.getsockname()[1]
-        logger.info("serving %s at http://%s:%d", server.service.model_name, host, port)
-        server.run(listener)
-        if server.service.thread.failure:
+    join_world(model, options)  # Only rank 0 goes on to take the port.
+    with ExitStack() as stack:
+        ports = [args.port] if args.metrics_port is None else [args.port, args.metrics_port]
+        if args.port and args.port == args.metrics_port:
+            raise ValueError("--metrics_port must differ from --port")
+        listeners = [stack.enter_context(bind(args.host, port)) for port in ports]
+        engine = stack.enter_context(closing(Engine(model, options)))
+        server = Server(engine, args.served_model_name or model_name(engine.directory), settings)
+
+        def abort() -> NoReturn:
             engine.worker.ranks.abort()
-            os._exit(1)  # cleaning up could wait for ever on a stalled step or a broken GPU
+            os._exit(1)  # Cleaning up could wait for ever on a stalled step or a broken GPU.
+
+        signals.watch(server.stop, abort, settings.shutdown_timeout + _TEARDOWN_SECONDS)
+        _tune_process()
+        _listen(listeners, args, server.service.model_name)
+        server.run(*listeners)
+        if server.service.thread.failure:
+            abort()
     return 0
+
+
+def _tune_process() -> None:
+    # Neither a full collection nor another thread's turn may last as long as a step.
+    gc.freeze()
+    sys.setswitchinterval(0.0005)
+    # Each connection takes a descriptor, and the usual soft limit is smaller than the queue.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    for library in ("httpx", "httpcore", "PIL"):  # They would log clients' URLs and metadata.
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+
+
+def _listen(listeners: list[socket.socket], args: argparse.Namespace, name: str) -> None:
+    if not args.api_key and not ipaddress.ip_address(listeners[0].getsockname()[0]).is_loopback:
+        logger.warning("anyone who can reach %s may use this server: see --api_key", args.host)
+    host = f"[{args.host}]" if ":" in args.host else args.host
+    for listener in listeners:
+        listener.listen()
+    url, *metrics_urls = (f"http://{host}:{each.getsockname()[1]}" for each in listeners)
+    for metrics_url in metrics_urls:
+        logger.info("metrics are at %s/metrics", metrics_url)
+    logger.info("serving %s at %s", name, url)
 
 
 def _in_loopback(options: Options, real_size: bool) -> Options:

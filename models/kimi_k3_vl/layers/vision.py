@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kimi_k3_vl.config.vision import VisionConfig
+from kimi_k3_vl.layers import heartbeat
 from kimi_k3_vl.weights.checkpoint import WeightSource
 from kimi_k3_vl.weights.manifest import VISION_PREFIXES
 from kimi_k3_vl.weights.safetensors import CheckpointError
@@ -15,6 +16,7 @@ from kimi_k3_vl.weights.safetensors import CheckpointError
 # Only the residual, keys and values exist for a whole image. The rest is made for this many
 # patches at a time.
 _SPAN = 4096
+_CPU_QUERIES = 256  # On a CPU, one span of a large photo could outlast a watchdog's timeout.
 _TOWER_EPS = 2.0**-23
 _ROTARY_BASE = 10_000.0
 # The other backends hold every score, or are compiled anew for each image size.
@@ -121,7 +123,9 @@ def _normalize(pixels: Tensor) -> Tensor:
 
 def _spans(length: int, patches_each: int = 1) -> Iterator[slice]:
     step = max(1, _SPAN // patches_each)
-    return (slice(start, start + step) for start in range(0, length, step))
+    for start in range(0, length, step):
+        heartbeat.beat()
+        yield slice(start, start + step)
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -131,8 +135,12 @@ def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Each is [patches, heads, head_dim]."""
     q, k, v = (t[None].transpose(1, 2) for t in (q, k, v))
+    parts = []
     with sdpa_kernel(_ATTENTION):
-        return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1)
+        for queries in q.split(_SPAN if q.is_cuda else _CPU_QUERIES, dim=2):
+            heartbeat.beat()
+            parts.append(F.scaled_dot_product_attention(queries, k, v)[0].transpose(0, 1))
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _rotary(rows: int, columns: int, head_dim: int, device: torch.device) -> Tensor:

@@ -1,79 +1,25 @@
-"""The routes, and the HTTP server around them."""
+"""The HTTP server around the routes: its sockets, its connections and its end."""
 
 import asyncio
-import secrets
+import contextlib
 import socket
-import time
+import threading
+from typing import Any
 
 import uvicorn
-from fastapi import Depends, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from kimi_k3_vl.runner.chat import Chats
 from kimi_k3_vl.runner.engine import Engine
-from kimi_k3_vl.server import errors
-from kimi_k3_vl.server.api import chat
-from kimi_k3_vl.server.api.completions import create_completion
-from kimi_k3_vl.server.api.protocol import Service
-from kimi_k3_vl.server.async_engine import EngineThread
-from kimi_k3_vl.server.errors import ApiError, json_response
+from kimi_k3_vl.server.errors import ApiError
+from kimi_k3_vl.server.routes import create_app, create_monitoring_app
+from kimi_k3_vl.server.service import Service
+from kimi_k3_vl.server.settings import ServerSettings
 
-_FAILED_SECONDS = 1  # how long /health reports a failure, and clients then have to read their error
-
-
-def create_app(service: Service, api_key: str | None = None) -> FastAPI:
-    async def check_key(http: Request) -> None:
-        if api_key is None or http.scope["path"] == "/health":
-            return
-        scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        matches = secrets.compare_digest(key.strip().encode("latin-1"), api_key.encode())
-        if scheme.lower() != "bearer" or not matches:
-            message = "the Authorization header must be Bearer and this server's API key"
-            raise ApiError(401, message, code="invalid_api_key")
-
-    app = FastAPI(openapi_url=None, dependencies=[Depends(check_key)])
-    errors.install(app)
-    card = {
-        "id": service.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "kimi-k3",
-        "max_model_len": service.thread.engine.capacity.max_seq_len,
-    }
-
-    @app.get("/health")
-    async def health() -> Response:
-        if service.thread.failure:
-            raise ApiError(503, str(service.thread.failure))
-        return Response()
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        text = generate_latest(service.thread.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        service.check_model(name)
-        return json_response(card)
-
-    @app.post("/v1/completions")
-    async def completions(http: Request) -> Response:
-        return await create_completion(service, http)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(http: Request) -> Response:
-        return await chat.create_chat_completion(service, http)
-
-    @app.post("/tokenize")
-    async def tokenize(http: Request) -> Response:
-        return await chat.tokenize(service, http)
-
-    return app
+_FAILED_SECONDS = 1  # /health reports a failure for this long, and clients get as long to read it.
+_HEADER_SECONDS = 10  # A request that begins at the end of a keep-alive has this long for its head.
+_UNREAD_SECONDS = 300  # The kernel drops a connection whose client has read nothing for this long.
+_POLL_SECONDS = 0.1
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -85,6 +31,7 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, proto, _, address = min(addresses, key=lambda a: a[0] != socket.AF_INET)
         listener = socket.socket(family, kind, proto)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
         listener.bind(address)
     except OSError as error:
         raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from None
@@ -94,38 +41,90 @@ def bind(host: str, port: int) -> socket.socket:
 class Server:
     """Serves one engine until it is stopped or the engine fails."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        model_name: str,
-        api_key: str | None = None,
-        fixed_sampling: bool = False,
-        max_queue_size: int = 1024,
-        stall_timeout: float = 25,
-    ) -> None:
-        thread = EngineThread(engine, max_queue_size, stall_timeout)
-        self.service = Service(thread, model_name, Chats(engine), fixed_sampling)
-        config = uvicorn.Config(create_app(self.service, api_key), log_config=None, lifespan="off")
-        self._http = uvicorn.Server(config)
+    def __init__(self, engine: Engine, model_name: str, settings: ServerSettings) -> None:
+        self.service = Service(engine, model_name, settings)
+        self._api = _Uvicorn(create_app(self.service), settings)
+        self._monitoring = _Uvicorn(create_monitoring_app(self.service), settings)
+        self._stopping = threading.Event()
 
-    def run(self, listener: socket.socket) -> None:
+    def run(self, listener: socket.socket, metrics_listener: socket.socket | None = None) -> None:
         try:
-            asyncio.run(self._serve(listener))
+            asyncio.run(self._serve(listener, metrics_listener))
         finally:
+            self.service.pools.close()
             self.service.thread.stop()
 
     def stop(self) -> None:
-        """Stops taking connections. `run` returns when the open requests have finished."""
-        self._http.should_exit = True
+        """Stops taking connections. `run` returns once the open requests have drained."""
+        self._api.should_exit = True
+        self._stopping.set()
 
-    async def _serve(self, listener: socket.socket) -> None:
-        http = asyncio.create_task(self._http.serve([listener]))
+    async def _serve(self, listener: socket.socket, metrics_listener: socket.socket | None) -> None:
+        servers = [asyncio.create_task(self._api.serve([listener]))]
+        if metrics_listener:
+            servers.append(asyncio.create_task(self._monitoring.serve([metrics_listener])))
         engine = asyncio.create_task(self.service.thread.run())
-        await asyncio.wait([http, engine], return_when=asyncio.FIRST_COMPLETED)
-        if not http.done():
-            engine.result()
-            await asyncio.wait([http], timeout=_FAILED_SECONDS)
-            self.stop()
-            await asyncio.wait([http], timeout=_FAILED_SECONDS)
-        if http.done():
-            http.result()
+        first = asyncio.FIRST_COMPLETED
+        done: set[asyncio.Task[None]] = set()
+        while not (done or self._stopping.is_set()):
+            done, _ = await asyncio.wait([*servers, engine], timeout=_POLL_SECONDS)
+        timeout = _FAILED_SECONDS if engine.done() else self.service.settings.shutdown_timeout
+        running = [task for task in (*servers, engine) if not task.done()]
+        if engine.done() or not done:
+            await asyncio.wait(running, timeout=timeout, return_when=first)
+        self._api.should_exit = self._monitoring.should_exit = True
+        for interrupt in list(self.service.interrupts):
+            interrupt(ApiError(503, "the server is shutting down", code="shutting_down"))
+        await asyncio.wait(servers, timeout=_FAILED_SECONDS)
+        for task in (*servers, engine):
+            if task.done():
+                task.result()
+
+
+class _Uvicorn(uvicorn.Server):
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        config = uvicorn.Config(
+            app,
+            http=_Protocol,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=settings.keep_alive_timeout,
+        )
+        super().__init__(config)
+
+    def capture_signals(self) -> Any:
+        """Signals belong to the command, which must see them even when this loop has ended."""
+        return contextlib.nullcontext()
+
+
+class _Protocol(H11Protocol):
+    """Closes a connection that has no whole request head in time.
+
+    uvicorn's own timer starts only after a reply, and any byte cancels it.
+    """
+
+    _deadline: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_request()
+
+    def on_response_complete(self) -> None:
+        self._deadline.cancel()
+        self._expect_request()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _expect_request(self) -> None:
+        def close_if_idle() -> None:
+            if self.cycle is None or self.cycle.response_complete:
+                self.transport.close()
+
+        self._deadline = self.loop.call_later(
+            self.timeout_keep_alive + _HEADER_SECONDS, close_if_idle
+        )

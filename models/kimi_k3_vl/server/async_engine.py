@@ -5,15 +5,14 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from starlette.requests import ClientDisconnect
-
-from kimi_k3_vl.errors import GenerationError
+from kimi_k3_vl.errors import GenerationError, RequestError
+from kimi_k3_vl.layers import heartbeat
 from kimi_k3_vl.runner.engine import Engine, Results
 from kimi_k3_vl.runner.request import Request, Token
 from kimi_k3_vl.server.errors import ApiError
@@ -24,7 +23,8 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
 
 Updates = AsyncGenerator[tuple[int, list[Token]], None]
-_Inbox = asyncio.Queue[tuple[int, Token | Exception]]  # unbounded, so no reader holds up a step
+# An inbox is unbounded, so that no reader can hold up a step.
+_Inbox = asyncio.Queue[tuple[int, Token | Exception]]
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,8 @@ class EngineThread:
         self._max_queue_size, self._stall_timeout = max_queue_size, stall_timeout
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open: dict[Request, _Open] = {}
-        self._watchers: set[asyncio.Task[None]] = set()  # the loop holds its tasks weakly
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
-        self._steps = 0
+        self._beats = 0
 
     async def run(self) -> None:
         """Starts the thread, and returns if the engine fails or stalls."""
@@ -54,8 +53,8 @@ class EngineThread:
         ranks, seen, quiet = self.engine.worker.ranks, None, 0.0
         while not self.failure:
             await asyncio.sleep(_POLL_SECONDS)
-            # A long prefill is no stall, since it makes exchanges in every layer.
-            progress = self._steps, ranks.exchanges
+            # A long step is no stall: each layer makes exchanges, and other long work has beats.
+            progress = self._beats, ranks.exchanges
             quiet = quiet + _POLL_SECONDS if self.engine.in_step and progress == seen else 0.0
             seen = progress
             if reason := ranks.failure():
@@ -65,63 +64,55 @@ class EngineThread:
 
     def stop(self) -> None:
         self._jobs.put(None)
-        if self._thread.is_alive() and not self.failure:  # a stalled step may never return
+        if self._thread.is_alive() and not self.failure:  # A stalled step may never return.
             self._thread.join(self._stall_timeout)
 
-    def check_room(self) -> None:
+    def check_room(self, count: int) -> None:
+        """Refuses a call unless all `count` of its requests fit in the batch and the queue."""
         if self.failure:
             raise ApiError(503, str(self.failure))
-        if len(self._open) >= self.engine.capacity.slots + self._max_queue_size:
+        room = self.engine.capacity.slots + self._max_queue_size
+        if count > room:
+            rule = f"max_batch_size and --max_queue_size allow {room} in all"
+            raise RequestError(f"prompts times n is {count}, but {rule}", "n")
+        if len(self._open) + count > room:
             self.metrics.refused.inc()
             message = f"the queue of {self._max_queue_size} requests is full; try again later"
             raise ApiError(429, message, code="queue_full")
 
-    def generate(
-        self, requests: Sequence[Request], disconnected: Callable[[], Awaitable[None]]
-    ) -> Updates:
-        """Queues the requests now, or refuses them. The result yields a request's index and its new
-        tokens, `stream_interval` at a time after the first.
+    @asynccontextmanager
+    async def generate(self, requests: Sequence[Request]) -> AsyncIterator[Updates]:
+        """Queues the requests, or refuses them. Leaving the block aborts those that are unfinished.
 
-        The requests are aborted when one fails, `disconnected` returns, or the result is closed.
+        An update is a request's index and its new tokens, `stream_interval` at a time.
         """
-        self.check_room()
+        self.check_room(len(requests))
         inbox = _Inbox()
         for index, request in enumerate(requests):
             self._open[request] = _Open(inbox, index, Timing(time.monotonic()))
         self._jobs.put(partial(_each, self.engine.add, requests))
-
-        async def watch() -> None:
-            await disconnected()
-            self._abort(requests)
-            inbox.put_nowait((0, ClientDisconnect()))
-
-        watcher = asyncio.create_task(watch())
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        return self._updates(requests, inbox, watcher)
-
-    async def _updates(
-        self, requests: Sequence[Request], inbox: _Inbox, watcher: asyncio.Task[None]
-    ) -> Updates:
-        interval = self.engine.options.stream_interval
-        held: list[list[Token]] = [[] for _ in requests]
-        started, unfinished = set(), len(requests)
         try:
-            while unfinished:
-                if not inbox.empty():
-                    await asyncio.sleep(0)  # a reader that is catching up takes turns
-                index, result = await inbox.get()
-                if not isinstance(result, Token):
-                    raise result
-                held[index].append(result)
-                unfinished -= bool(result.finish_reason)
-                if result.finish_reason or index not in started or len(held[index]) >= interval:
-                    started.add(index)
-                    tokens, held[index] = held[index], []
-                    yield index, tokens
+            async with aclosing(self._updates(len(requests), inbox)) as updates:
+                yield updates
         finally:
-            watcher.cancel()
             self._abort(requests)
+
+    async def _updates(self, count: int, inbox: _Inbox) -> Updates:
+        interval = self.engine.options.stream_interval
+        held: list[list[Token]] = [[] for _ in range(count)]
+        started, unfinished = set(), count
+        while unfinished:
+            if not inbox.empty():
+                await asyncio.sleep(0)  # A reader that is catching up takes turns with the others.
+            index, result = await inbox.get()
+            if not isinstance(result, Token):
+                raise result
+            held[index].append(result)
+            unfinished -= bool(result.finish_reason)
+            if result.finish_reason or index not in started or len(held[index]) >= interval:
+                started.add(index)
+                tokens, held[index] = held[index], []
+                yield index, tokens
 
     def _abort(self, requests: Sequence[Request]) -> None:
         if requests := [request for request in requests if self._open.pop(request, None)]:
@@ -144,14 +135,18 @@ class EngineThread:
 
     def _serve(self) -> None:
         def post(function: Callable[[Any], None], argument: Any) -> None:
-            with suppress(RuntimeError):  # the loop has closed
+            with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(function, argument)
 
+        def beat() -> None:
+            self._beats += 1
+
+        heartbeat.listen(beat)
         try:
             while not self.failure:
                 if not self.engine.scheduler.idle and self._jobs.empty():
                     post(self._deliver, self.engine.step())
-                    self._steps += 1
+                    heartbeat.beat()
                 elif job := self._jobs.get():
                     job()
                 else:

@@ -1,70 +1,61 @@
-"""Every failure as an OpenAI error body."""
+"""What a client and the log are told of a failure, whichever API it is in."""
 
-import json
-from typing import Any
+import traceback
+from dataclasses import dataclass
 
-from fastapi import FastAPI, Request, Response
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kimi_k3_vl.errors import GenerationError, RequestError
+from kimi_k3_vl.errors import ContextLengthError, GenerationError, RequestError
 
 
 class ApiError(RequestError):
     """A refusal whose status is not 400, or that has a code."""
 
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        cause: str | None = None,
     ) -> None:
-        super().__init__(message, param)
+        super().__init__(message, param, cause)
         self.status, self.code = status, code
 
 
-def json_response(content: Any, status: int = 200) -> Response:
-    """Escaped to ASCII, because client text may hold lone surrogates, which UTF-8 cannot."""
-    return Response(json.dumps(content), status, media_type="application/json")
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str  # This goes to the client.
+    cause: str  # This goes to the log, so it holds none of the client's text.
+    param: str | None = None
+    code: str | None = None
+    overflow: tuple[int, int] | None = None  # A prompt has this many tokens, and this limit.
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
-    status, message, param, code = 400, str(error), None, None
+def describe(error: Exception) -> Failure:
+    """Also drops the error's traceback, whose frames would keep a body until a full collection."""
+    failure = _failure(error)
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return failure
+
+
+def _failure(error: Exception) -> Failure:
     match error:
         case ApiError():
-            status, param, code = error.status, error.param, error.code
+            return Failure(error.status, str(error), error.cause, error.param, error.code)
+        case ContextLengthError():
+            code, overflow = "context_length_exceeded", (error.tokens, error.limit)
+            return Failure(400, str(error), error.cause, error.param, code, overflow)
         case RequestError():
-            param = error.param
-        case ValidationError():
-            first = error.errors()[0]
-            param = ".".join(map(str, first["loc"])) or None
-            rule = first["msg"].removeprefix("Value error, ")
-            if first["type"] == "extra_forbidden":
-                rule = "unknown or not supported"
-            message = f"{param}: {rule}" if param else rule
+            return Failure(400, str(error), error.cause, error.param)
         case HTTPException():
-            status, message = error.status_code, error.detail
+            return Failure(error.status_code, error.detail, error.detail)
         case ClientDisconnect():
-            status, message = 499, "the client disconnected"
+            return Failure(499, "the client disconnected", "the client disconnected")
         case GenerationError():
-            status = 500
-        case _:
-            status, message = 500, "internal error; see the server's log"
-    kind = "rate_limit_error" if status == 429 else "invalid_request_error"
-    kind = "server_error" if status >= 500 else kind
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-def install(app: FastAPI) -> None:
-    async def respond(request: Request, error: Exception) -> Response:
-        status, body = describe(error)
-        response = json_response(body, status)
-        if status == 401:
-            response.headers["WWW-Authenticate"] = "Bearer"
-        elif status == 429:
-            response.headers["Retry-After"] = "1"
-        return response
-
-    # Starlette logs the traceback only of what reaches the handler for Exception itself.
-    expected = (RequestError, ValidationError, HTTPException, ClientDisconnect, GenerationError)
-    for kind in (*expected, Exception):
-        app.add_exception_handler(kind, respond)
+            # After a colon comes a library's message, which may quote a schema.
+            return Failure(500, str(error), str(error).partition(":")[0])
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    return Failure(500, "internal error; see the server's log", f"{type(error).__name__}\n{frames}")

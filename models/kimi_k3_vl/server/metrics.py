@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from kimi_k3_vl.config.cache import CacheSpec
 from kimi_k3_vl.errors import GenerationError
 from kimi_k3_vl.runner.engine import Engine
-from kimi_k3_vl.runner.request import Request, Token
+from kimi_k3_vl.runner.request import NO_TOKEN, Request, Token
 
 _SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2, 3, 4, 5, 7)]
 
@@ -37,6 +37,7 @@ class Metrics(Collector):
 
         self.finished = counter("requests_finished", "Requests that have ended", "reason")
         self.refused = counter("requests_refused", "Calls that found the queue full")
+        self.responses = counter("http_responses", "Calls that have ended", "route", "status")
         self._prompt = counter("prompt_tokens", "Tokens of prompts")
         self._cached = counter("cached_tokens", "Tokens of prompts that were reused")
         self._generated = counter("generation_tokens", "Tokens that were generated")
@@ -55,7 +56,7 @@ class Metrics(Collector):
         else:
             self._between.observe(now - timing.last_token)
         timing.last_token = now
-        self._generated.inc()
+        self._generated.inc(result.id != NO_TOKEN)
         if result.finish_reason:
             self._whole.observe(now - timing.queued)
             self.finished.labels(result.finish_reason).inc()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from kimi_k3_vl.server.api import protocol
+from kimi_k3_vl.server import body as uploads
 from tests.chat.grammar.schemas import closed
 from tests.chat.support import (
     ANSWER,
@@ -236,7 +236,7 @@ BAD_BODIES = [
     (URL, {"temperature": -1}, "temperature"),
     (URL, {"logit_bias": {"9999": 1}}, "logit_bias"),
     (URL, {"include_stop_str_in_output": True}, "include_stop_str_in_output"),
-    (URL, {"modalities": ["audio"]}, "modalities.0"),
+    (URL, {"modalities": ["audio"]}, "modalities"),
     (URL, {"functions": []}, "functions"),
     ("/tokenize", {"prompt": "x"}, "prompt"),
     ("/tokenize", {"messages": None, "prompt": [1]}, "prompt"),
@@ -265,7 +265,7 @@ def test_the_server_does_not_fetch_by_default(chat):
 
 
 def test_a_body_past_the_limit_is_refused(chat, monkeypatch):
-    monkeypatch.setattr(protocol, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(uploads, "MAX_BODY_BYTES", 1000)
     assert chat.post(messages=[user("A" * 1000)]).status_code == 413
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kimi_k3_vl.server.api import protocol
+from kimi_k3_vl.server import body as uploads
 from tests import oracle
 from tests.runner.support import Script, assert_all_free, fp32_llm, prompt_ids
 from tests.server.support import complete, serving, stream
@@ -151,7 +151,7 @@ def test_concurrent_clients_each_get_their_own_answer(client):
         ({"stop": 0}, 400, "stop"),
         ({"suffix": "x"}, 400, "suffix"),
         ({"best_of": 2}, 400, "best_of"),
-        ({"echo": True, "logprobs": 1}, 400, "echo"),
+        ({"prompt_logprobs": 21}, 400, "prompt_logprobs"),
         ({"model": "gpt-4"}, 404, "model"),
     ],
 )
@@ -168,14 +168,14 @@ def test_a_bad_field_is_named_in_an_openai_error(client, fields, status, param):
         ("/v1/completions", b"{", 400),
         ("/v1/completions", b"[]", 400),
         ("/v1/completions", b"\xff\xff\xff", 400),
-        ("/v1/completions", b'{"prompt": [1], "\\ud800": 1}', 400),
+        ("/v1/completions", b'{"prompt": [1], "n": "\\ud800"}', 400),
         ("/v1/completions", b" " * 101, 413),
         ("/v1/nothing", b"{}", 404),
         ("/health", b"{}", 405),
     ],
 )
 def test_a_bad_body_or_path_is_an_openai_error(client, monkeypatch, path, content, status):
-    monkeypatch.setattr(protocol, "MAX_BODY_BYTES", 100)
+    monkeypatch.setattr(uploads, "MAX_BODY_BYTES", 100)
     response = client.post(path, content=content)
     assert response.status_code == status and response.json()["error"]["message"]
 

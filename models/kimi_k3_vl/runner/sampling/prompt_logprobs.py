@@ -12,6 +12,7 @@ from torch import Tensor
 from kimi_k3_vl.batch import Batch
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.distributed.ranks import Ranks
+from kimi_k3_vl.layers import heartbeat
 from kimi_k3_vl.layers.output import LmHead, ModelOutput
 from kimi_k3_vl.runner.request import Logprobs
 from kimi_k3_vl.runner.scheduler.output import ScoredPrompt
@@ -49,6 +50,7 @@ def read_scores(scores: Download) -> list[Logprobs]:
 
 def _summary(head: LmHead, x: Tensor, targets: Tensor, top_k: int) -> Tensor:
     """For each row: the log-sum-exp, the target's logit or -inf, the top logits, and their ids."""
+    heartbeat.beat()
     logits = head.shard(x)
     share = logits.shape[1]
     first_id = head.comm.rank * share
