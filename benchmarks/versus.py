@@ -1,4 +1,4 @@
-"""Both targets beside vLLM's Hopper kernels, in one run on one GPU.
+"""The targets beside vLLM's Hopper kernels, in one run on one GPU.
 
     python benchmarks/peer/pack.py .cache/peer        # once; needs no GPU
     python benchmarks/versus.py .cache/peer --json results.json
@@ -18,39 +18,34 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-LAYOUTS = {"tp16_moetp16ep1": "tp16ep1", "tp16_moetp4ep4": "tp4ep4"}  # and the peer's names
-STEPS = "1x1,2x1,4x1,8x1,64x1,1x1@131072,1x8,8x8,1x1024,1x8192"
-CONTEXT = "1024"
+# Each target has its name in the peer, and the pipeline stages that put it on 16 GPUs.
+LAYOUTS = {
+    "tp8_moetp8ep1": ("tp8ep1", 2),
+    "tp16_moetp4ep4": ("tp4ep4", 1),
+    "tp16_moetp16ep1": ("tp16ep1", 1),
+}
+STEPS = "1x1,8x1,16x1,64x1,1x8,4x8,16x1@65536,4x8@65536,1x512,1x8192,1x2048@65536,1x8192@131072"
 
 Row = dict[str, Any]
 
 
-def by_context(steps: list[str]) -> dict[str, list[str]]:
-    grouped: dict[str, list[str]] = {}
-    for step in steps:
-        grouped.setdefault(step.partition("@")[2] or CONTEXT, []).append(step)
-    return grouped
-
-
 def run_peer(peer: Path, targets: list[str], steps: list[str], result: Path) -> None:
-    """The peer's own `main`, for each layout and context. It is imported once, as that is slow."""
+    """The peer's own `main`, for each layout. It is imported once, as that is slow."""
     sys.path.insert(0, str(peer))
     rank_step, rows = importlib.import_module("rank_step"), {}
     for target in targets:
-        for context, group in by_context(steps).items():
-            shapes = ",".join(step.partition("@")[0] for step in group)
-            sys.argv[1:] = ["--layout", LAYOUTS[target], "--steps", shapes, "--context", context]
-            sys.argv += ["--json", str(result)]
-            rank_step.main()
-            measured = json.loads(result.read_text())
-            rows |= {f"{target} {step}": row for step, row in zip(group, measured, strict=True)}
-            gc.collect()
+        sys.argv[1:] = ["--layout", LAYOUTS[target][0], "--steps", ",".join(steps)]
+        sys.argv += ["--json", str(result)]
+        rank_step.main()
+        measured = json.loads(result.read_text())
+        rows |= {f"{target} {step}": row for step, row in zip(steps, measured, strict=True)}
+        gc.collect()
     result.write_text(json.dumps(rows))
 
 
 def run_ours(target: str, steps: list[str], result: Path) -> list[Row]:
     command = [sys.executable, "-m", "kimi_k3_vl.cli.main", "bench", "step", "--target", target]
-    options = ["--steps", ",".join(steps), "--context", CONTEXT, "--json", str(result)]
+    options = ["--pp", str(LAYOUTS[target][1]), "--steps", ",".join(steps), "--json", str(result)]
     subprocess.run(command + options, check=True)
     return json.loads(result.read_text())
 
