@@ -70,7 +70,8 @@ def test_a_typo_never_means_off(monkeypatch, option, typo):
         ({"arch": "cpu", "dtype": "float32", "kda_head_dim": 16}, "Tp16Moetp4Ep4"),
         ({"vocab_size": 1001, "dense_width": 100, "hidden_size": 384}, "Tp16Moetp4Ep4"),
         ({"moe_tp_size": 16, "moe_ep_size": 1, "num_experts": 17}, "Tp16Moetp16Ep1"),
-        ({"moe_tp_size": 16, "moe_ep_size": None}, "Tp16Moetp16Ep1"),
+        ({"moe_tp_size": 16, "moe_ep_size": None, "speculation": "DSpark"}, "Tp16Moetp16Ep1"),
+        ({"tp_size": 8, "pp_size": 2, "moe_tp_size": 8, "moe_ep_size": 1}, "Tp8Moetp8Ep1"),
     ],
 )
 def test_a_matching_deployment_gets_its_target(mode, changes, name):
@@ -86,10 +87,6 @@ def test_a_matching_deployment_gets_its_target(mode, changes, name):
         ({"tp_size": 8, "moe_tp_size": 2}, "tensor_parallel_size is 8; set it to 16"),
         ({"num_experts": 34}, "num_experts is 34; use a checkpoint in which it is a multiple of 4"),
         ({"expert_width": 160}, "moe_intermediate_size is 160; .* a multiple of 128"),
-        (
-            {"speculation": "DSpark", "moe_tp_size": 16, "moe_ep_size": 1},
-            "decoding_type is DSpark; set moe_tensor_parallel_size and .* to 4",
-        ),
     ],
 )
 def test_what_only_a_target_refuses_runs_the_generic_model_under_auto(changes, reason, caplog):
@@ -105,7 +102,7 @@ def test_what_only_a_target_refuses_runs_the_generic_model_under_auto(changes, r
     ("changes", "reason", "on_cpu_too"),
     [
         ({"quantization": "none"}, "quantization is none; use an MXFP4", True),
-        ({"pp_size": 2}, "pipeline_parallel_size is 2; set it to 1", True),
+        ({"pp_size": 5}, "pipeline_parallel_size is 5; set it to at most 4", True),
         ({"attention_dp": True}, "enable_attention_dp is true; set it to false", True),
         ({"kda_heads": 24}, "linear_attn_config.num_heads is 24; set tensor_parallel_size", True),
         ({"mla_heads": 8}, "num_attention_heads is 8; set tensor_parallel_size", True),
@@ -164,7 +161,8 @@ def test_an_architecture_may_be_written_in_several_ways(text):
         ("--config YAML --sm 10.0", 0, "target: tp16_moetp16ep1"),
         ("--config YAML --moe-tp 4 --ep 4 --sm cpu", 0, "target: tp16_moetp4ep4"),
         ("--config YAML --sm 8.0", 1, "FAIL  device is sm_80"),
-        ("--config YAML --sm 9.0 --pp 2", 1, "FAIL  pipeline_parallel_size is 2"),
+        ("--config YAML --sm 9.0 --pp 2", 0, "target: tp16_moetp16ep1"),
+        ("--config YAML --sm 9.0 --pp 5", 1, "FAIL  pipeline_parallel_size is 5"),
         ("--config YAML --sm 9.0 --attention-dp", 1, "FAIL  enable_attention_dp is true"),
         ("--tp 16 --sm 9.0", 1, "for tp16_moetp16ep1: expert split is unset; set moe_tensor"),
         ("--tp 0 --sm 9.0", 1, "tensor_parallel_size is 0"),

@@ -16,12 +16,44 @@ def test_a_drafter_is_accepted_on_the_generic_model(drafter):
     accuracy.check_drafter(drafter, accuracy.BRIEF, dtype="float32")
 
 
+@pytest.mark.parametrize(
+    ("drafter", "partition"), [("demo-dspark", [2, 3]), ("demo-dflash", [1, 3, 1])]
+)
+def test_across_stages_a_drafter_gives_plain_decodings_replies_and_is_accepted_as_often(
+    drafter, partition
+):
+    """Both drafters tap the mixtures after layers 1, 3 and 4, so a tap lies on a boundary."""
+    cases = [case for name in ("weather", "recall") for case in tasks.held_out_cases(name, 1)]
+
+    def ask(**options):
+        options |= {"dtype": "float32", "modeling_v2": "off", "max_seq_len": 512}
+        with LLM("demo", **options) as llm, serving(llm.engine) as http:
+            client = Client(http.base_url.host, http.base_url.port)
+            replies = [
+                client.complete(c.prompt, temperature=0, max_tokens=99, logprobs=True, **c.fields)
+                for c in cases
+            ]
+            tokens = [[t["token"] for t in r["choices"][0]["logprobs"]["content"]] for r in replies]
+            counts = [reply["usage"]["completion_tokens"] for reply in replies]
+            return (tokens, counts), client.take_acceptance_length()
+
+    kind = {"demo-dspark": "DSpark", "demo-dflash": "DFlash"}[drafter]
+    drafting = {"speculative_config": {"decoding_type": kind, "speculative_model": drafter}}
+    (plain, _), (_, length) = ask(), ask(**drafting)
+    staged = ask(pipeline_parallel_size=len(partition), pp_partition=partition, **drafting)
+    assert staged == (plain, pytest.approx(length, abs=0.1))
+    assert length > 2
+
+
 @pytest.mark.gpu
 @each_drafter
 def test_a_drafter_is_accepted_on_the_targets_kernels(drafter, capsys):
+    target, stages = ("tp16_moetp4ep4", 1) if drafter == "demo-dspark" else ("tp8_moetp8ep1", 2)
     graphs = {"batch_sizes": [1, accuracy.NARROW], "enable_padding": True}
     with capsys.disabled():
-        accuracy.check_drafter(drafter, 20, "tp16_moetp4ep4", cuda_graph_config=graphs)
+        accuracy.check_drafter(
+            drafter, 20, target, cuda_graph_config=graphs, pipeline_parallel_size=stages
+        )
 
 
 def test_a_grammar_gives_plain_decodings_replies_and_a_repeat_the_same_acceptance():
@@ -42,6 +74,7 @@ def test_a_grammar_gives_plain_decodings_replies_and_a_repeat_the_same_acceptanc
     with LLM("demo", **options) as llm, serving(llm.engine) as http:
         want = ask(Client(http.base_url.host, http.base_url.port))
     options["speculative_config"] = {"decoding_type": "DSpark", "speculative_model": "demo-dspark"}
+    options["pipeline_parallel_size"] = 2
     with LLM("demo", **options) as llm, serving(llm.engine) as http:
         client = Client(http.base_url.host, http.base_url.port)
         first, second = ((ask(client), client.take_acceptance_length()) for _ in range(2))

@@ -14,8 +14,7 @@ from tests.server.support import serving
 
 FULL, BRIEF = 200, 2  # prompts a task; two have thinking on and off
 LEAST_PERCENT, MOST_POINTS_FROM_OFF, LEAST_ACCEPTANCE_LENGTH = 95, 2, 3
-# Prompts go in waves, since a step that holds a prefill runs outside the graphs. 200 is three waves
-# of the widest decode step and one of the narrow kind.
+# Prompts go in waves, so that few steps hold a prefill. 200 is three wide waves and a narrow one.
 WAVE, NARROW = 64, 8
 
 
@@ -50,7 +49,7 @@ def check_drafter(drafter, count, target=None, **options):
     options["speculative_config"] = {
         "decoding_type": kind, "speculative_model": drafter, "max_draft_len": 7
     }  # fmt: skip
-    options |= layout_options(routing.target_mapping(target)) if target else {}
+    options = (layout_options(routing.target_mapping(target)) if target else {}) | options
     options |= {"modeling_v2": "require" if target else "off", "max_batch_size": NARROW}
     cases = [case for name in tasks.TASKS for case in tasks.held_out_cases(name, count)]
     with _served(demo.NAME, target or "generic", options) as client:

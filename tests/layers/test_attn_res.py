@@ -13,7 +13,7 @@ from tests import oracle
 
 SWITCH, CEILING = "KIMI_K3_FUSED_ATTN_RES", "KIMI_K3_FUSED_ATTN_RES_MAX_TOKENS"
 TOPOLOGY = "KIMI_K3_ATTN_RES_TOPOLOGY"
-ROWS = (1, 16, 32, 33)
+ROWS = (1, 16, 64, 65)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def with_variables(monkeypatch):
 def test_the_variables_choose_the_form(with_variables, variables, forms):
     assert [with_variables(variables).form(rows) for rows in ROWS] == forms
     fused = variables.get(SWITCH) != "0"
-    assert (with_variables(variables).form(512, shared=True) != "unfused") == fused
+    assert (with_variables(variables).form(512, sharded=True) != "unfused") == fused
 
 
 @pytest.mark.parametrize(
@@ -73,9 +73,9 @@ def test_every_form_keeps_the_same_prefix_and_follows_the_formula(with_variables
             assert torch.equal(stream._bank[len(frozen)], prefix)
             sources = torch.stack([*frozen, prefix]).double()
             scores = torch.rms_norm(sources, [hidden], eps=1e-5) @ blend.query.double()
-            blend = (scores.softmax(0)[..., None] * sources).sum(0)
+            mixed = (scores.softmax(0)[..., None] * sources).sum(0)
             oracle.assert_rows_within(
-                got, torch.rms_norm(blend, [hidden], blend.norm.double(), 1e-5), 0.005
+                got, torch.rms_norm(mixed, [hidden], blend.norm.double(), 1e-5), 0.005
             )
             if blend.opens_block:
                 frozen, prefix = [*frozen, prefix], 0

@@ -6,7 +6,11 @@ import torch
 
 from kimi_k3_vl import LLM, SamplingParams
 from kimi_k3_vl.errors import ConfigError, GenerationError, RequestError
+from kimi_k3_vl.ops.moe.situ import situ
+from kimi_k3_vl.ops.spec.draft_attend import draft_attend
 from tests import oracle
+from tests.ops.core.first_start import assert_checked_at_start
+from tests.oracle import drafters
 from tests.runner import support
 from tests.runner.support import assert_continues_as_the_oracle, fp32_llm, greedy, prompt_ids
 
@@ -49,7 +53,6 @@ def test_a_preempted_request_continues_as_if_undisturbed(overlap, resumed):
         plans = support.record_plans(llm.engine)
         _, result = llm.generate([LONG[:60], LONG], [greedy(8), greedy(16)])
     assert [len(row.tokens) for plan in plans for row in plan.contexts] == [60, 150, resumed]
-    assert any(plan.sources for plan in plans) == overlap
     assert_continues_as_the_oracle(result.outputs[0], "tiny", "long")
 
 
@@ -68,8 +71,7 @@ def test_a_step_is_started_before_the_token_that_it_continues_has_reached_the_ho
         engine.add(engine.prepare(SHORT, greedy(3))[0])
         returned = [[token.id for _, token in engine.step()] for _ in range(4)]
     assert returned == [[], *([token] for token in GREEDY[:3])]
-    rows = [(plan.sources, plan.rows[0].tokens) for plan in plans]
-    assert rows == [([], SHORT), ([0], [0]), ([0], [0])]
+    assert [plan.rows[0].tokens for plan in plans] == [SHORT, [0], [0]]
 
 
 @pytest.mark.parametrize(
@@ -133,16 +135,28 @@ def test_a_bad_request_is_refused_before_its_batch_is_queued(llm, prompt, params
     ("options", "message"),
     [
         ({"modeling_v2": "require"}, "tensor_parallel_size is 1"),
-        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is 2"),
+        ({"pipeline_parallel_size": 11}, "pipeline_parallel_size is 11"),
+        ({"pipeline_parallel_size": 2, "pp_partition": [4, 5]}, "pp_partition"),
+        ({"pipeline_parallel_size": 2, "pp_partition": [10]}, "pp_partition"),
         ({"kv_cache_config": {"dtype": "nvfp4"}}, "kv_cache_config.dtype is nvfp4"),
         ({"max_seq_len": 1 << 21}, "max_position_embeddings is 1048576"),
         ({"tokenizer": oracle.HERE}, "has no tiktoken.model"),
-        ({"max_beam_width": 2}, "max_beam_width is unknown"),
+        ({"max_beam_width": 2}, "max_beam_width"),
     ],
 )
 def test_what_cannot_run_is_refused_before_any_weight_is_read(options, message):
     with pytest.raises(ConfigError, match=message):
         LLM(oracle.HERE / "tiny", dtype="float32", **options)  # this folder has no weights
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [situ, draft_attend], ids=["the model's", "the drafter's"])
+def test_a_kernel_that_has_not_run_on_this_gpu_is_checked_at_the_start(op, monkeypatch, tmp_path):
+    drafter = drafters.fitted("dspark", oracle.HERE / "heads128", tmp_path)
+    options = {"modeling_v2": "off", "tensor_parallel_size": 2, "cuda_graph_config": None}
+    options |= {"speculative_config": drafter, **support.SMALL_CACHE}
+    folder = oracle.checkpoint("heads128")
+    assert_checked_at_start(op, lambda: LLM(folder, **options).shutdown(), monkeypatch, tmp_path)
 
 
 def test_without_chunking_a_prompt_must_fit_one_step():

@@ -1,4 +1,4 @@
-"""Both targets over HTTP, with all 16 ranks on the real kernels in CUDA graphs."""
+"""Every target over HTTP, with 16 ranks on the real kernels in CUDA graphs."""
 
 import math
 
@@ -23,7 +23,8 @@ KERNELS = ("gemv", "kda_decode", "mla_attend", "experts_up", "attn_res")
 @pytest.fixture(scope="module", params=support.TARGETS)
 def engine(request):
     options = support.target_options(request.param) | support.SMALL_CACHE
-    graphs = {"batch_sizes": [1, 4], "enable_padding": True}
+    options["pipeline_parallel_size"] = 16 // options["tensor_parallel_size"]
+    graphs = {"batch_sizes": [1, 4], "num_tokens": [], "enable_padding": True}
     with LLM(oracle.checkpoint(CASE), cuda_graph_config=graphs, **options) as llm:
         assert llm.engine.worker.name == request.param
         yield llm.engine
@@ -81,7 +82,8 @@ def test_replies_from_graphs_on_memory_full_of_nan_are_within_the_oracles_limits
 ):
     support.fill_with_nan(engine.worker)
     logits = forced_logits(engine, client, names)
-    assert len(replays) == 15
+    stages = len(engine.worker.stages)
+    assert len(replays) == 15 * stages * min(stages, len(names))
     for name, rows in zip(names, logits, strict=True):
         want = WANT[f"{name}.greedy_logits"]
         oracle.assert_rows_within(rows[0], want[0], 0.03)
@@ -105,12 +107,12 @@ def test_sampling_between_overlapped_graphs_gives_the_tokens_of_steps_that_wait(
     assert overlapped[1][0] != overlapped[1][1]
 
 
-def test_a_served_decode_step_is_one_graph_of_kernels(client, replays):
+def test_a_served_decode_step_is_one_graph_of_kernels(engine, client, replays):
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         # The prompt is too long for a small step, so its prefill launches no decode attention.
         complete(client, prompt=support.prompt_ids(CASE, "short"), max_tokens=2, ignore_eos=True)
     names = {event.name for event in profiler.events()}
-    assert len(replays) == 1
+    assert len(replays) == len(engine.worker.stages)
     assert [kernel for kernel in KERNELS if not any(kernel in name for name in names)] == []
 
 
@@ -125,7 +127,8 @@ def test_no_reference_runs_in_a_decode_step(engine, monkeypatch, replays):
     for op in ops:
         monkeypatch.setattr(type(op), "reference", refuse)
     # A replay runs no Python, so this takes the step as the capture did.
-    monkeypatch.setattr(worker.last, "graphs", None)
+    for stage in worker.stages:
+        monkeypatch.setattr(stage, "graphs", None)
     logits = support.logits_of(
         worker, SchedulerOutput([], [ScheduledRequest(ids[10:11], 10, 1, [1])])
     )
@@ -146,6 +149,6 @@ def test_a_graphs_padding_rows_touch_no_state_of_any_request(engine, replays):
         rows.append(
             support.logits_of(worker, plan.padded(2))[0].clone()
         )  # the graph of 4 adds two more
-    assert len(replays) == len(ids) - 1
+    assert len(replays) == (len(ids) - 1) * len(worker.stages)
     oracle.assert_rows_within(torch.stack(rows), WANT["short.logits"], 0.03, median=0.02)
     support.assert_only_written(worker, 2)

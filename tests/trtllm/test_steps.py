@@ -9,9 +9,11 @@ from tensorrt_llm import _models, _settings
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.errors import ConfigError, RequestError
+from kimi_k3_vl.ops.moe.situ import situ
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE
 from kimi_k3_vl.weights.safetensors import CheckpointError
 from tests import oracle
+from tests.ops.core.first_start import assert_checked_at_start
 from tests.runner.cache_formats import FP8_LIMIT, logits_with_rounded_latents
 from tests.trtllm.engine import Engine, read_config, text_only
 
@@ -100,6 +102,14 @@ def test_graphs_that_the_host_captures_follow_its_buffers_when_replayed(target, 
     prefill, decode = serve_three_requests(engine)
     oracle.assert_rows_within(*prefill, worst=0.03)
     oracle.assert_rows_within(*decode, worst=0.30, median=0.02)
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_has_not_run_on_this_gpu_is_checked_while_loading(monkeypatch, tmp_path):
+    def start():
+        Engine("tp8_moetp8ep1", "heads128", "cuda:0", torch.bfloat16).load()
+
+    assert_checked_at_start(situ, start, monkeypatch, tmp_path)
 
 
 def test_the_ranks_together_read_each_experts_bytes_once_and_keep_one_head(loaded):

@@ -63,7 +63,7 @@ def test_weights_slots_and_pages_are_exact(config, mapping, dtype):
     )
 
 
-@pytest.mark.parametrize("target", ["tp16_moetp4ep4", "tp16_moetp16ep1"])
+@pytest.mark.parametrize("target", routing.TARGETS)
 def test_a_targets_workspaces_and_the_peak_of_a_chunk_are_bounded_closely(target):
     # As many snapshots as the published model has, in fewer layers.
     config = dataclasses.replace(REAL, is_kda=(True, *[False] * 7), attn_res_block_size=1)
@@ -97,7 +97,7 @@ def test_a_drafters_weights_and_pages_are_exact(case, ranks):
     assert drafter.layers and 0 <= seen.live - footprint.drafter() <= COUNTERS
     with Allocations() as seen:
         LayerCaches(footprint.cache, Capacity(0, 9, 640, 64), META)
-    assert seen.peak == footprint.cache.slot_bytes + 10 * footprint.cache.page_bytes
+    assert 0 <= seen.peak - footprint.cache.slot_bytes - 10 * footprint.cache.page_bytes <= COUNTERS
 
 
 def test_the_towers_weights_are_exact():

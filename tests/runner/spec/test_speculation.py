@@ -234,7 +234,7 @@ def test_a_request_whose_drafts_are_useless_goes_on_without_them(speculating):
         output = reply(llm, max_tokens=24)
         steps = llm.engine.worker.steps
     assert output.token_ids[:16] == GREEDY
-    assert (steps["decode_cycle"], steps["decode"]) == (17, 6)  # one was already under way
+    assert (steps["decode_cycle"], steps["decode"]) == (18, 5)  # Two were already under way.
 
 
 def test_a_request_that_turns_nan_in_a_cycle_fails_alone(speculating, script):
