@@ -84,4 +84,4 @@ def test_loading_reports_its_progress_from_rank_0(monkeypatch, caplog):
     with caplog.at_level(logging.INFO, shard.__name__):
         LLM(oracle.checkpoint("tiny"), dtype="float32", tensor_parallel_size=2).shutdown()
     done = [r.args[0] / r.args[1] for r in caplog.records if r.name == shard.__name__]
-    assert done == sorted(done) and done[0] < 0.5 and done[-1] > 0.99
+    assert done == [layer / 10 for layer in range(1, 10)]

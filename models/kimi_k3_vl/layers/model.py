@@ -66,7 +66,7 @@ class KimiK3:
         device: torch.device, stage: int = 0,
     ) -> None:  # fmt: skip
         requirements.check(deployment)
-        shard, drafter = self.open_shard(deployment, weights, comm.rank, device), deployment.drafter
+        shard, drafter = self.open_shard(deployment, weights, comm, device), deployment.drafter
         weights.verify()
         self.config, self.comm, self.fusion = deployment.config, comm, fusion()
         self.stage = deployment.stages[stage]

@@ -12,30 +12,35 @@ from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.ops.comm.lamport import share_of
 from kimi_k3_vl.ops.moe.mxfp4 import Experts, to_blocks
 from kimi_k3_vl.weights.checkpoint import WeightSource
+from kimi_k3_vl.weights.columns import Group, read_columns
 from kimi_k3_vl.weights.manifest import MX_GROUP, mxfp4_tensors, text_tensors
 
-_EXPERT_WEIGHTS_AT_ONCE = 1 << 28  # bounds the scratch memory of repacking
+_EXPERT_WEIGHTS_AT_ONCE = 1 << 28  # This bounds the scratch memory of repacking.
 _REPORT_SECONDS = 5.0
 
 logger = logging.getLogger(__name__)
 
 
 class Shard:
-    """Names are given without the checkpoint's prefix. bf16 tensors take the activations' dtype."""
+    """Names are given without the checkpoint's prefix. bf16 tensors take the activations' dtype.
+
+    Slicing columns is collective, so the ranks of a group must read their tensors in one order.
+    """
 
     def __init__(
-        self, deployment: Deployment, source: WeightSource, rank: int, device: torch.device
+        self, deployment: Deployment, source: WeightSource, comm: Group, device: torch.device
     ) -> None:
         self.config, self.device = deployment.config, device
-        self.rank, self.size = rank, deployment.mapping.tp_size
+        self.rank, self.size = comm.rank, comm.size
         self.dtype: torch.dtype = getattr(torch, deployment.dtype)
-        self._source = source
+        self._source, self._comm = source, comm
         self._progress = _Progress()
         self._table = {entry[0]: entry[1:] for entry in text_tensors(self.config, experts=False)}
         moe_tp, moe_ep = deployment.mapping.expert_split
-        self.experts = _part(self.config.num_experts, rank % moe_ep, moe_ep)
-        groups = _part(self.config.expert_width // MX_GROUP, rank // moe_ep, moe_tp)
+        self.experts = _part(self.config.num_experts, self.rank % moe_ep, moe_ep)
+        groups = _part(self.config.expert_width // MX_GROUP, self.rank // moe_ep, moe_tp)
         self._expert_slice = range(groups.start * MX_GROUP, groups.stop * MX_GROUP)
+        self._moe_tp, self._moe_ep = moe_tp, moe_ep
 
     def with_progress(self, layers: range) -> Iterator[int]:
         """Yields the layers to load, while the group's first rank logs how far it has come."""
@@ -45,9 +50,14 @@ class Shard:
             yield layer
 
     def replicated(self, name: str, *index: slice) -> Tensor:
+        """`index` slices either the rows or, after a slice of all rows, the columns."""
         name = self.config.tensor_prefix + name
         shape, stored = self._table[name]
-        tensor = self._source.read(name, shape, self.device, stored, index)
+        if len(index) == len(shape) == 2:
+            source, comm = self._source, self._comm
+            tensor = read_columns(source, comm, [name], shape, self.device, stored, index[1])[0]
+        else:
+            tensor = self._source.read(name, shape, self.device, stored, index)
         return self._progress.count(tensor.to(self.dtype) if stored == torch.bfloat16 else tensor)
 
     def shard_heads(self, name: str, axis: int = 0) -> Tensor:
@@ -61,37 +71,37 @@ class Shard:
 
     def read_experts(self, name: str) -> Experts:
         latent, width = self.config.latent_size, self.config.expert_width
-        inner = self._expert_slice
-        at_once = max(1, _EXPERT_WEIGHTS_AT_ONCE // (latent * len(inner)))
+        at_once = max(1, _EXPERT_WEIGHTS_AT_ONCE * self._moe_tp // (latent * width))
+        # Every rank must read as many experts, so one that has fewer reads its last one twice.
+        ids = [*self.experts, self.experts[-1]][: -(-self.config.num_experts // self._moe_ep)]
         whole: list[Tensor] = []
-        for start in range(0, len(self.experts), at_once):
-            ids = self.experts[start : start + at_once]
-            names = [f"{self.config.tensor_prefix}{name}.{expert}" for expert in ids]
-            gate, up = (
-                self._blocks(names, matrix, (width, latent), inner, range(latent))
-                for matrix in ("w1", "w3")
-            )
-            down = self._blocks(names, "w2", (latent, width), range(latent), inner)
+        for start in range(0, len(ids), at_once):
+            names = [f"{self.config.tensor_prefix}{name}.{i}" for i in ids[start : start + at_once]]
+            gate, up = (self._rows(names, matrix, width, latent) for matrix in ("w1", "w3"))
+            down = self._columns(names, "w2", latent, width)
             batch = Experts.from_blocks(torch.stack([gate, up], 1), down)
             parts = batch.gate_up, batch.down
             whole = whole or [x.new_empty(len(self.experts), *x.shape[1:]) for x in parts]
-            for place, part in zip(whole, parts, strict=True):
-                place[start : start + at_once] = self._progress.count(part)
+            for stack, part in zip(whole, parts, strict=True):
+                place = stack[start : start + at_once]
+                place.copy_(self._progress.count(part[: len(place)]))
         return Experts(*whole)
 
-    def _blocks(
-        self, experts: Sequence[str], matrix: str, shape: tuple[int, int], rows: range,
-        columns: range,
-    ) -> Tensor:  # fmt: skip
-        parts = []
-        for suffix, stored_shape, stored in mxfp4_tensors(matrix, *shape):
-            packing = shape[1] // stored_shape[1]
-            index = (
-                slice(rows.start, rows.stop),
-                slice(columns.start // packing, columns.stop // packing),
-            )
+    def _rows(self, experts: Sequence[str], matrix: str, height: int, width: int) -> Tensor:
+        index, parts = (slice(self._expert_slice.start, self._expert_slice.stop),), []
+        for suffix, shape, stored in mxfp4_tensors(matrix, height, width):
             names = [f"{expert}.{suffix}" for expert in experts]
-            parts.append(self._source.read_stack(names, stored_shape, self.device, stored, index))
+            parts.append(self._source.read_stack(names, shape, self.device, stored, index))
+        return to_blocks(*parts)
+
+    def _columns(self, experts: Sequence[str], matrix: str, height: int, width: int) -> Tensor:
+        source, comm, inner, parts = self._source, self._comm, self._expert_slice, []
+        for suffix, shape, stored in mxfp4_tensors(matrix, height, width):
+            names, packing = [f"{expert}.{suffix}" for expert in experts], width // shape[1]
+            columns = slice(inner.start // packing, inner.stop // packing)
+            parts.append(
+                read_columns(source, comm, names, shape, self.device, stored, columns, self._moe_ep)
+            )
         return to_blocks(*parts)
 
     def _length(self, name: str, axis: int) -> int:

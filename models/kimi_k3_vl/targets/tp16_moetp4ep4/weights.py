@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.requirements import enforce
+from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.weights.checkpoint import WeightSource
 from kimi_k3_vl.weights.shard import Shard
@@ -13,11 +14,11 @@ from . import requirements
 
 
 def open_shard(
-    deployment: Deployment, source: WeightSource, rank: int, device: torch.device
+    deployment: Deployment, source: WeightSource, comm: Communicator, device: torch.device
 ) -> Shard:
     """Refuses any layout but this target's before a byte is read."""
     enforce(requirements.criteria(deployment))
-    return Shard(deployment, source, rank, device)
+    return Shard(deployment, source, comm, device)
 
 
 def split_kda_projection(layer: Kda) -> tuple[Tensor, Tensor]:
