@@ -38,6 +38,7 @@ lint: $(SETUP)
 kernels: $(SETUP)
 	$(KIMI_K3) build --cells --sm 9.0
 	$(KIMI_K3) build --cells --sm 10.0
+	$(KIMI_K3) build --cells --sm 10.3
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(PYTHON) || python3 -m venv $(VENV)

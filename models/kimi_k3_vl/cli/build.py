@@ -1,6 +1,7 @@
 """`kimi-k3 build`: compile kernels into the cache. Needs nvcc, but no GPU."""
 
 import argparse
+import logging
 from dataclasses import replace
 
 import torch
@@ -20,7 +21,7 @@ from kimi_k3_vl.weights.locate import locate_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", metavar="DIR", help="a folder with config.json")
+    parser.add_argument("--model", metavar="MODEL", help="a folder with config.json, or a Hub id")
     parser.add_argument(
         "--config", metavar="YAML", help="build for these options only (default: every target)"
     )
@@ -28,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--drafter", metavar="DIR", help="also build for this drafter, if there is no --config"
     )
     parser.add_argument("--cells", action="store_true", help="build for every op's certified cells")
-    parser.add_argument("--sm", metavar="MAJOR.MINOR", help="9.0 or 10.0 (default: this machine's)")
+    parser.add_argument(
+        "--sm", metavar="MAJOR.MINOR", help="9.0, 10.0 or 10.3 (default: this machine's)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,8 +40,9 @@ def run(args: argparse.Namespace) -> int:
     if args.drafter and (args.config or not args.model):
         raise ConfigError("--drafter needs --model; with --config, set speculative_config there")
     arch = machine.local_arch() if args.sm is None else machine.parse_arch(args.sm)
-    if arch not in build.ARCHS:
-        raise ConfigError(f"there are no kernels for {arch}: pass --sm 9.0 or --sm 10.0")
+    if arch not in requirements.GPU_ARCHS:
+        raise ConfigError(f"there are no kernels for {arch}: pass --sm 9.0, 10.0 or 10.3")
+    logging.basicConfig(level=logging.INFO, format="%(message)s")  # The builder logs its progress.
     with torch.no_grad():
         kernels = cell_kernels() if args.cells else set()
         for model_class, deployment in _models(args, arch) if args.model else ():

@@ -1,16 +1,16 @@
 """What the model and its kernels need of a deployment, whichever target runs them. No torch."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment, Mapping
 from kimi_k3_vl.config.drafter import DrafterConfig
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.errors import ConfigError
 
-GPU_ARCHS = ("sm_90", "sm_100")
+GPU_ARCHS = ("sm_90", "sm_100", "sm_103")
 MAX_GPU_RANKS = 32
-MXFP4_GROUP = 32  # values that share a scale; an expert cannot be cut inside a group
+MXFP4_GROUP = 32  # This many values share a scale, so an expert cannot be cut inside a group.
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,13 @@ def criteria(deployment: Deployment) -> Iterator[Criterion]:
         yield from _kernels(config, deployment.mapping)
     if deployment.drafter:
         yield from _drafter(deployment.drafter, deployment.mapping.tp_size, on_gpu)
+
+
+def can_split(deployment: Deployment) -> bool:
+    """Whether each rank's part of the model is defined, whatever else stands in the way."""
+    mapping = replace(deployment.mapping, attention_dp=False)
+    drafter = _drafter(deployment.drafter, mapping.tp_size, False) if deployment.drafter else ()
+    return all(each.met for each in (*_sharding(deployment.config, mapping), *drafter))
 
 
 def layout(deployment: Deployment, wanted: Mapping) -> Iterator[Criterion]:

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import logging
 import os
 import re
 import shutil
@@ -15,7 +16,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,16 @@ from filelock import FileLock
 
 from kimi_k3_vl import csrc
 from kimi_k3_vl.config.environment import cache_folder
+from kimi_k3_vl.config.requirements import GPU_ARCHS
 
 SOURCES = Path(csrc.__file__).parent
 _INCLUDE = SOURCES / "include"
-ARCHS = ("sm_90", "sm_100")
 
 _NVCC_OPTIONS = ("-std=c++17", "-O3")
 _DSL_OPTIONS = "--enable-tvm-ffi --divmod-semantics=legacy"
 _dsl_lock = threading.Lock()  # The DSL's compiler keeps global state.
+
+logger = logging.getLogger(__name__)
 
 
 class BuildError(OSError):
@@ -58,11 +61,17 @@ def library_path(kernel: Kernel, arch: str) -> Path:
 
 def build(kernels: Iterable[Kernel], arch: str) -> int:
     """Fill the cache. Returns how many kernels were not in it."""
-    if arch not in ARCHS:
-        raise BuildError(f"kernels build for {' and '.join(ARCHS)}, not for {arch}")
+    if arch not in GPU_ARCHS:
+        raise BuildError(f"kernels build for {', '.join(GPU_ARCHS)}, not for {arch}")
     absent = [kernel for kernel in set(kernels) if not library_path(kernel, arch).exists()]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(functools.partial(_build, arch=arch), absent))
+        builds = {pool.submit(_build, kernel, arch): kernel for kernel in absent}
+        try:
+            for count, done in enumerate(as_completed(builds), start=1):
+                done.result()
+                logger.info("built kernel %d of %d: %s", count, len(absent), builds[done].name)
+        finally:
+            pool.shutdown(cancel_futures=True)
     return len(absent)
 
 
