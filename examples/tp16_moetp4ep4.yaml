@@ -1,20 +1,19 @@
-# For `kimi-k3 serve MODEL --config FILE`, and for TensorRT-LLM: see docs/deployment.md.
+# 16 GPUs in one NVLink domain, such as four GB200 or GB300 nodes, for either host.
+# See docs/deployment.md.
 tensor_parallel_size: 16
 moe_tensor_parallel_size: 4
 moe_expert_parallel_size: 4
-enable_attention_dp: false
-trust_remote_code: true
-max_batch_size: 8
+max_batch_size: 32
 max_num_tokens: 8192
-max_seq_len: 8192
+# max_seq_len is left unset, which gives the checkpoint's whole context: 1,048,576 tokens.
 enable_chunked_prefill: true
-disable_overlap_scheduler: false
-stream_interval: 10
-cuda_graph_config: {max_batch_size: 8, enable_padding: true}   # or batch_sizes: [...]
+cuda_graph_config: {max_batch_size: 32, enable_padding: true}
 kv_cache_config:
-  dtype: auto
+  enable_block_reuse: true
+  free_gpu_memory_fraction: 0.9
   tokens_per_block: 64
-  enable_block_reuse: false
-  use_kv_cache_manager_v2: true
   mamba_ssm_cache_dtype: float32
-  free_gpu_memory_fraction: 0.25  # or max_tokens
+  # Only TensorRT-LLM reads these two. Without an interval it turns reuse off.
+  use_kv_cache_manager_v2: true
+  mamba_state_config: {periodic_snapshot_interval: 4096}
+trust_remote_code: true

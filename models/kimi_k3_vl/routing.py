@@ -50,7 +50,7 @@ class Decision:
             name: [str(each) for each in (*self.shared, *criteria) if not each.met]
             for name, criteria in self.by_target.items()
         }
-        fewest = min(map(len, unmet.values()))
+        fewest = min(map(len, unmet.values()), default=0)
         return "no target matches" + "".join(
             f"\n  for {name}: {reason}"
             for name, reasons in unmet.items()

@@ -1,4 +1,6 @@
 import argparse
+import logging
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from kimi_k3_vl.cli import flags
+from kimi_k3_vl.cli.main import main
 from kimi_k3_vl.config.deployment import Deployment, Mapping
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.config.options import Options
@@ -19,9 +22,9 @@ def test_the_example_file_describes_the_first_target():
     config = ModelConfig.load(oracle.HERE / "tiny")
     options = Options.load(EXAMPLE)
     mapping = Mapping(tp_size=16, moe_tp_size=4, moe_ep_size=4)
-    assert options.deployment(config, "sm_90") == Deployment(config, mapping, "sm_90")
-    assert (options.max_batch_size, options.stream_interval) == (8, 10)
-    assert options.kv_cache_config.free_gpu_memory_fraction == 0.25
+    wanted = Deployment(config, mapping, "sm_90", block_reuse=True)
+    assert options.deployment(config, "sm_90") == wanted
+    assert (options.max_batch_size, options.max_seq_len) == (32, None)
 
 
 def test_set_beats_flags_which_beat_the_file():
@@ -64,6 +67,8 @@ def test_a_bare_off_is_a_mode_and_minus_one_is_an_unset_split():
         ("max_batch_size: 1\nmax_batch_size: 2", "max_batch_size is set twice"),
         ("modeling_v2: requier", "modeling_v2 is 'requier'.*'off', 'auto' or 'require'"),
         ("dtype: float16", "dtype is 'float16'"),
+        ("yes: 1\n7: 2", "option True is unknown.*option 7 is unknown"),
+        ("speculative_config: {decoding_type: Eagle3}", "'Eagle3'.*speculative_model is missing"),
         ("- 1", "must hold `key: value` lines"),
         ("a: [", "not valid YAML"),
         ("a: 1\nb:\n\tc: 2", r"not valid YAML at line 3, '\\tc: 2'"),
@@ -100,6 +105,15 @@ def test_keys_and_flags_that_only_tune_the_other_host_are_set_aside(tmp_path):
     }  # fmt: skip
     plain = Options.from_dict({"kv_cache_config": {"max_tokens": 64}})
     assert options.model_copy(update={"ignored_keys": ()}) == plain
+
+
+def test_an_engine_lists_the_ignored_keys_once_and_sets_the_files_variables(caplog, monkeypatch):
+    monkeypatch.setenv("NCCL_DEBUG_SUBSYS", "")
+    line = "generate demo --ids 1 --max_tokens 1 --tool_parser kimi_k3 --set print_iter_log=true"
+    with caplog.at_level(logging.INFO):
+        assert main([*line.split(), "--set", "env_overrides={NCCL_DEBUG_SUBSYS: INIT}"]) == 0
+    assert caplog.text.count("accepted without effect: tool_parser, print_iter_log") == 1
+    assert os.environ["NCCL_DEBUG_SUBSYS"] == "INIT"
 
 
 def test_options_and_command_lines_are_read_without_torch():

@@ -95,10 +95,8 @@ def test_the_documented_commands_give_working_targets_with_no_edits(scratch):
 def test_a_new_target_keeps_its_sources_blocks_and_omissions_and_follows_the_original(scratch):
     name = unused("tp32_moetp8ep4", "tp32_moetp4ep8", "tp32_moetp2ep16")
     (scratch.targets / ORIGINAL / "extra.py").write_text("DRAFTS = 7\n")
-    with (scratch.targets / COPY / "__init__.py").open("r+") as init:
-        text = init.read().replace("OMITTED = (", 'OMITTED = ("extra.py",')
-        init.seek(0)
-        init.write(text)
+    with (scratch.targets / COPY / "__init__.py").open("a") as init:
+        init.write('OMITTED = ("extra.py",)\n')
     with (scratch.targets / COPY / "weights.py").open("a") as weights:
         weights.write(f"# >>> {COPY}: tuned\nSPLIT = 2\n# <<< {COPY}\n")
     assert main(["sync-targets"]) == 0
@@ -118,7 +116,7 @@ def test_a_new_target_keeps_its_sources_blocks_and_omissions_and_follows_the_ori
     ("arguments", "message"),
     [
         (["fast"], "'fast' names no layout"),
-        (["tp8_pp2_moetp2ep4"], "Pipeline stages"),
+        (["tp8_pp2_moetp2ep4"], "runs at any pipeline_parallel_size"),
         (["tp8_moetp4ep4"], "moetp (4) times ep (4) must equal tp (8)"),
         (["tp64_moetp8ep8"], "at most 32 ranks"),
         ([COPY], "already exists"),

@@ -88,8 +88,8 @@ _OUR_SECTIONS = ("cuda_graph_config", "kv_cache_config", "speculative_config")
 def set_aside(values: dict[Any, Any], section: str = "") -> tuple[dict[Any, Any], list[str]]:
     """The values that are left to validate, and the paths of those that are ignored."""
     kept, ignored = {}, []
-    for key, value in values.items():
-        path = f"{section}{key}"
+    for key, value in zip(map(str, values), values.values(), strict=True):
+        path = section + key
         if _has_no_effect(path, value):
             ignored.append(path)
         elif path in _OUR_SECTIONS and isinstance(value, dict):

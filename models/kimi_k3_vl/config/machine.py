@@ -11,7 +11,7 @@ from kimi_k3_vl.errors import ConfigError
 
 class Gpu(NamedTuple):
     name: str
-    compute_capability: str  # as in "9.0"
+    compute_capability: str  # It is written as in "9.0".
 
 
 def gpus() -> list[Gpu]:

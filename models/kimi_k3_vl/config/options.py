@@ -58,7 +58,7 @@ class _Section(BaseModel):
 
 class CudaGraphConfig(_Section):
     batch_sizes: list[Count] | None = None
-    max_batch_size: Annotated[int, Field(ge=0)] = 0  # 0 leaves it to the host
+    max_batch_size: Annotated[int, Field(ge=0)] = 0  # Zero leaves it to the host.
     enable_padding: bool = True
     num_tokens: list[Count] | None = None  # Steps with prompts are padded to these token counts.
 
@@ -82,7 +82,7 @@ class SpeculativeConfig(_Section):
         min_length=1, validation_alias=AliasChoices("speculative_model", "speculative_model_dir")
     )
     max_draft_len: Count | None = None
-    max_concurrency: Count | None = None  # steps with more requests have no drafts
+    max_concurrency: Count | None = None  # Steps with more requests have no drafts.
     # A request that stays below this stops drafting for a while.
     acceptance_length_threshold: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.5
     # These may only repeat what the drafter's own config says.
@@ -131,7 +131,7 @@ class Options(_Section):
     tokenizer: Path | None = None
     allowed_media_domains: Annotated[list[str], BeforeValidator(_names)] = []
     allowed_local_media_path: Annotated[Path | None, BeforeValidator(lambda p: p or None)] = None
-    trust_remote_code: bool = False  # no effect: a checkpoint's code is never run
+    trust_remote_code: bool = False  # It has no effect, as a checkpoint's code is never run.
     max_batch_size: Count = 32
     max_num_tokens: Count = 8192
     max_seq_len: Annotated[Count, Field(ge=2)] | None = None
@@ -154,16 +154,21 @@ class Options(_Section):
 
     @classmethod
     def salvage(cls, values: dict[str, Any]) -> "tuple[Options, list[str]]":
-        """The options without the keys or sections that are at fault, and what each fault is."""
+        """The options without the keys that are at fault, and what each fault is."""
         kept, keys = ignored.set_aside(values)
         kept = {"ignored_keys": keys} | kept
         try:
             return cls.model_validate(kept), []
         except ValidationError as error:
             faults = error.errors()
-        at_fault = {str(fault["loc"][0]) for fault in faults}
-        sound = {key: value for key, value in kept.items() if str(key) not in at_fault}
-        return cls.model_validate(sound), list(map(_describe, faults))
+        for fault in faults:
+            name, *inner = map(str, fault["loc"])
+            if inner and name in _SECTIONS and inner[0] in kept.get(name, ()):
+                del kept[name][inner[0]]
+            else:
+                kept.pop(name, None)
+        # A section that has lost a key which it needs goes too.
+        return cls.salvage(kept)[0], list(map(_describe, faults))
 
     @classmethod
     def load(

@@ -1,4 +1,4 @@
-"""What it costs when a tensor-parallel group spans nodes, and which layout avoids that."""
+"""What it costs when a tensor-parallel group spans nodes."""
 
 from kimi_k3_vl.config.deployment import Deployment
 
@@ -9,29 +9,21 @@ NETWORK_EXCHANGE_US = 27, 42
 _NVL72_NODE = 4
 
 
-def node_warning(deployment: Deployment, gpus_per_node: int | None) -> str | None:
+def network_cost(deployment: Deployment, gpus_per_node: int | None) -> str | None:
+    """It is None if every exchange stays on NVLink, or if the size of a node is unknown."""
     config, mapping = deployment.config, deployment.mapping
-    if not gpus_per_node or deployment.arch == "cpu":
+    if not gpus_per_node or (deployment.arch != "sm_90" and gpus_per_node == _NVL72_NODE):
         return None
     # Ranks fill the nodes in order, so a later stage may straddle two even if the first does not.
     firsts = range(0, mapping.world_size, mapping.tp_size)
-    spans = any(first % gpus_per_node + mapping.tp_size > gpus_per_node for first in firsts)
-    if not spans or (deployment.arch != "sm_90" and gpus_per_node == _NVL72_NODE):
+    if all(first % gpus_per_node + mapping.tp_size <= gpus_per_node for first in firsts):
         return None
     # A layer sums twice, MLA gathers its latents, the experts add two, and the logits one.
     experts = max(0, config.num_layers - config.dense_layers)
     exchanges = 2 * config.num_layers + config.is_kda.count(False) + 2 * experts + 1
     least, most = (exchanges * each / 1000 for each in NETWORK_EXCHANGE_US)
-    ranks = max(
-        size
-        for size in range(1, gpus_per_node + 1)
-        if not any(n % size for n in (gpus_per_node, config.kda_heads, config.mla_heads))
-    )
     return (
         f"a tensor-parallel group of {mapping.tp_size} spans nodes of {gpus_per_node} GPUs, so a "
-        f"decode step crosses the network {exchanges} times, which adds about {least:.0f} to "
-        f"{most:.0f} ms at published latencies; to keep every exchange inside a node, set "
-        f"tensor_parallel_size to {ranks}, moe_tensor_parallel_size to {ranks}, "
-        f"moe_expert_parallel_size to 1 and pipeline_parallel_size to "
-        f"{max(1, mapping.world_size // ranks)}"
+        f"decode step crosses the network {exchanges} times, which adds about {least:.1f} to "
+        f"{most:.1f} ms at published latencies"
     )

@@ -111,7 +111,7 @@ def test_a_refusal_gives_the_last_value_of_each_option_that_fits(settings, cause
 
 def test_weights_that_do_not_fit_are_refused_with_the_ranks_and_the_memory_that_would():
     eight = plan("tensor_parallel_size=8", free=H200_FREE, folder=REAL_SIZE)
-    assert "tensor_parallel_size 12, with a process and a GPU" in eight.refusal()  # 1,561 GB / 12
+    assert "tensor_parallel_size 16, with a process and a GPU" in eight.refusal()
     more = float(re.search(r"(\S+) GB more", eight.refusal())[1]) * 1e9
     assert dataclasses.replace(eight, free=H200_FREE + more).fits
     assert not dataclasses.replace(eight, free=H200_FREE + more - 0.11e9).fits

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from kimi_k3_vl.config import requirements
-from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment, Mapping, Stage, pages_for
+from kimi_k3_vl import routing
+from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment, Stage, pages_for
 from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.config.vision import VisionConfig
 from kimi_k3_vl.errors import ConfigError
@@ -23,6 +23,7 @@ _ACTIVATION_SLACK = 0.25  # Steps of other sizes leave blocks that the longest c
 # With reuse on, the cache is divided between pages and snapshots as conversations of this length
 # need it, each with two snapshots. It is sized for at most so many conversations.
 _CONVERSATION_TOKENS, _MOST_CONVERSATIONS = 16384, 1024
+_SPLIT = ", moe_tensor_parallel_size {} and moe_expert_parallel_size {}"
 
 
 @dataclass(frozen=True)
@@ -241,21 +242,23 @@ class MemoryPlan:
         for stages in range(now.pp_size + 1, self.deployment.config.num_layers + 1):
             mapping = replace(now, pp_size=stages, pp_partition=None)
             if replace(self, deployment=replace(self.deployment, mapping=mapping)).fits:
-                yield f"pipeline_parallel_size {stages}, on {mapping.world_size} GPUs"
+                given = ", without pp_partition" if now.pp_partition else ""
+                yield f"pipeline_parallel_size {stages}, on {mapping.world_size} GPUs{given}"
                 return
 
     def _more_ranks(self) -> Iterator[str]:
-        """The fewest ranks that fit with a GPU each."""
+        """The fewest ranks that fit with a GPU each, in this layout or in a target's."""
         now = self.deployment.mapping
-        for size in range(now.tp_size, requirements.MAX_GPU_RANKS + 1):
-            mapping = (
-                now
-                if size == now.tp_size
-                else Mapping(size, now.pp_size, pp_partition=now.pp_partition)
-            )
+        targets = sorted(map(routing.target_mapping, routing.TARGETS), key=lambda m: m.tp_size)
+        for layout in (now, *(each for each in targets if each.tp_size > now.tp_size)):
+            mapping = replace(layout, pp_size=now.pp_size, pp_partition=now.pp_partition)
             other = replace(self, deployment=replace(self.deployment, mapping=mapping), ranks=1)
-            if all(each.met for each in requirements.criteria(other.deployment)) and other.fits:
-                yield f"tensor_parallel_size {size}, with a process and a GPU for each rank"
+            if (layout is now or routing.route(other.deployment).target) and other.fits:
+                split = "" if layout is now else _SPLIT.format(*layout.expert_split)
+                yield (
+                    f"tensor_parallel_size {layout.tp_size}, with a process and a GPU for each "
+                    f"rank{split}"
+                )
                 return
 
     def _with(self, option: str, value: float) -> "MemoryPlan":
