@@ -18,7 +18,7 @@ COMMANDS = {
     "explain": "say which target a deployment routes to, or why none",
     "new-target": "copy a target for another parallel layout",
     "build": "compile the kernels that a model needs, without a GPU",
-    "check": "run every op's kernel against its reference on this GPU",
+    "check": "check every op's kernel on this GPU, or with --cluster the links between ranks",
     "bench": "time one real-size rank, its call sites, or a running server",
     "sync-targets": "carry edits of a target into its copies",
     "test-list": "select the tests that a machine should run",

@@ -29,6 +29,10 @@ def peer_timeout_ms() -> int:
     return positive("KIMI_K3_PEER_TIMEOUT_MS", 20_000)
 
 
+def link_timeout_ms() -> int:
+    return positive("KIMI_K3_LINK_TIMEOUT_MS", 60_000)
+
+
 def pdl() -> bool:
     """Whether a kernel may start before its predecessor ends (see `csrc/include/common.cuh`)."""
     return switch("TRTLLM_ENABLE_PDL", True)

@@ -1,7 +1,7 @@
 """Peer memory between processes: CUDA IPC in a node, fabric handles in a wider NVLink domain.
 
-Both functions are collective, and `allgather` takes one Python object from each rank. Shared
-buffers stay mapped until the process ends, since a peer may be writing to them at any time.
+`available` and `connect` are collective, and `allgather` takes one Python object a rank.
+Shared buffers stay mapped until the process ends, since a peer may be writing to them at any time.
 """
 
 import ctypes
@@ -13,9 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kimi_k3_vl.errors import ConfigError
+
 AllGather = Callable[[Any], list[Any]]
 
-_HANDLE_BYTES = 64  # of both kinds
+_HANDLE_BYTES = 64  # Both kinds of handle have this size.
+_PATTERN = 0x4B335A00
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +41,7 @@ def _call(name: str, *arguments: Any) -> Any:
 
 
 def _bytes_of(handle: Any) -> bytes:
-    """By address, since not every version of the bindings gives a handle's content a name."""
+    """It reads by address, since some versions of the bindings give a handle's content no name."""
     return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
 
 
@@ -86,31 +89,70 @@ class _Fabric:
         return int(address)
 
 
-def available(device: torch.device, allgather: AllGather) -> bool:
-    """Whether every rank can map every other's memory. It is tried, and all ranks agree."""
+def available(device: torch.device, rank: int, allgather: AllGather, strategy: str) -> bool:
+    """Whether every rank can write to every other's memory. It is tried, and all ranks agree.
+
+    `rank` names this process in messages, and `strategy` is the option `allreduce_strategy`.
+    """
+    if strategy == "nccl":
+        return False
     torch.cuda.synchronize(device)  # The driver's calls need this thread's context.
-    transport = _transport(allgather)
+    transport, ranks = _transport(allgather), allgather(rank)
+    words = torch.zeros(len(ranks), dtype=torch.int32, device=device)
     try:
-        _share(transport, device, 16, allgather)
+        addresses = _share(transport, device, words.nbytes, allgather, rank)
     except DriverError as error:
+        if strategy == "mnnvl":
+            raise ConfigError(refusal(f"there is no {transport.name}, as {error}")) from None
         logger.info("Exchanges use general collectives: no %s, as %s", transport.name, error)
         return False
+    buffers = [_wrap(address, words) for address in addresses]
+    if lost := _lost_stores(buffers, ranks.index(rank), allgather):
+        pairs = ", ".join(f"from rank {ranks[a]} to rank {ranks[b]}" for a, b in lost[:8])
+        raise ConfigError(
+            f"peer memory was mapped through {transport.name}, but {len(lost)} of the trial stores "
+            f"did not arrive: {pairs}. Mend the link (PCIe ACS is a common cause), or set "
+            "allreduce_strategy to nccl and NCCL_P2P_DISABLE to 1"
+        )
     logger.info("Exchanges use peer memory, through %s", transport.name)
     return True
 
 
+def refusal(cause: str) -> str:
+    return f"allreduce_strategy is mnnvl, but {cause}; set it to auto or nccl"
+
+
 def connect(inbox: Tensor, rank: int, allgather: AllGather) -> list[Tensor]:
     """`Communicator.connect`. `inbox` keeps its content, but moves to memory that can be shared."""
-    addresses = _share(_transport(allgather), inbox.device, inbox.nbytes, allgather)
-    inboxes = []
-    for address in addresses:
-        # Other ways to wrap an address would place a peer's memory on the peer's device.
-        storage = torch._C._construct_storage_from_data_pointer(address, inbox.device, inbox.nbytes)
-        inboxes.append(inbox.new_empty(0).set_(storage).view(inbox.shape))
+    addresses = _share(_transport(allgather), inbox.device, inbox.nbytes, allgather, rank)
+    inboxes = [_wrap(address, inbox) for address in addresses]
     inbox.set_(inboxes[rank].copy_(inbox).untyped_storage(), 0, inbox.shape, inbox.stride())
     torch.cuda.synchronize(inbox.device)
     allgather(None)
     return [theirs[:, rank] for theirs in inboxes]
+
+
+def _lost_stores(buffers: list[Tensor], own: int, allgather: AllGather) -> list[tuple[int, int]]:
+    """Each rank's kernels store a word in every buffer. Returns the (writer, owner) that failed."""
+    buffers[own].zero_()
+    torch.cuda.synchronize(buffers[own].device)
+    allgather(None)
+    for buffer in buffers:
+        buffer[own : own + 1].fill_(_PATTERN + own)
+    torch.cuda.synchronize(buffers[own].device)
+    allgather(None)
+    return [
+        (writer, owner)
+        for owner, words in enumerate(allgather(buffers[own].tolist()))
+        for writer, word in enumerate(words)
+        if word != _PATTERN + writer
+    ]
+
+
+def _wrap(address: int, like: Tensor) -> Tensor:
+    """Other ways to wrap an address would place a peer's memory on the peer's device."""
+    storage = torch._C._construct_storage_from_data_pointer(address, like.device, like.nbytes)
+    return like.new_empty(0).set_(storage).view(like.shape)
 
 
 def _transport(allgather: AllGather) -> type[_Ipc | _Fabric]:
@@ -118,7 +160,11 @@ def _transport(allgather: AllGather) -> type[_Ipc | _Fabric]:
 
 
 def _share(
-    transport: type[_Ipc | _Fabric], device: torch.device, size: int, allgather: AllGather
+    transport: type[_Ipc | _Fabric],
+    device: torch.device,
+    size: int,
+    allgather: AllGather,
+    rank: int,
 ) -> list[int]:
     """The address here of each rank's new buffer. If any rank fails, all raise."""
     own, handle, addresses, failure = None, None, [], None
@@ -133,7 +179,6 @@ def _share(
             addresses = [own.address if h == own.handle else own.open(h) for h in handles]
         except DriverError as error:
             failure = str(error)
-    for rank, reason in enumerate(allgather(failure)):
-        if reason:
-            raise DriverError(f"{reason} on rank {rank}")
+    for reason in filter(None, allgather(failure and f"{failure} on rank {rank}")):
+        raise DriverError(reason)
     return addresses

@@ -20,8 +20,8 @@ class HostCommunicator:
         self._mapping, self._all_reduce = model_config.mapping, all_reduce
         self.rank: int = self._mapping.rank
         self.size: int = self._mapping.tp_size
-        wanted = name_of(model_config.allreduce_strategy) != "nccl"
-        self.peer_memory = wanted and peer_memory.available(device, mpi_allgather)
+        strategy = name_of(model_config.allreduce_strategy)
+        self.peer_memory = peer_memory.available(device, self.rank, mpi_allgather, strategy)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return self._all_reduce(x)

@@ -1,7 +1,6 @@
 """One rank in each process of an MPI job, over NCCL on GPUs and over MPI itself otherwise."""
 
 import os
-import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -18,6 +17,7 @@ from kimi_k3_vl.distributed.backends.mpi_world import Group, World
 from kimi_k3_vl.distributed.communicator import Communicator, sum_in_rank_order
 from kimi_k3_vl.distributed.context import ParallelContext
 from kimi_k3_vl.distributed.ranks import Channel, Links
+from kimi_k3_vl.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -26,21 +26,23 @@ class MpiRanks:
     """This process's one rank. Every process constructs it."""
 
     def __init__(self, world: World, on_gpu: bool, options: Options) -> None:
-        self._world, self._nccl = world, False
+        self.world, self._nccl = world, False
         self.context = context = ParallelContext(options.mapping, world.rank)
         self.stages: Sequence[int] = [context.stage]
         self._group = world.split(context.stage)
         self._published: deque[list[MPI.Request]] = deque()
-        hosts = world.allgather(socket.gethostname())
+        hosts = world.hosts
         neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[world.rank]]
         self.device, self.ranks_per_device = torch.device("cpu"), len(neighbours)
-        self._comm: _MpiCommunicator | nccl.NcclCommunicator = _MpiCommunicator(self._group)
-        self.links: Links = _MpiLinks(world, context)
+        self.comm: _MpiCommunicator | nccl.NcclCommunicator = _MpiCommunicator(self._group)
         if on_gpu:
             self._take_gpu(neighbours.index(world.rank), options)
+        elif options.allreduce_strategy == "mnnvl":
+            raise ConfigError(peer_memory.refusal("the ranks are on CPUs"))
         elif "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // len(neighbours)))
-        self.graph_safe, self.peer_memory = self._nccl, self._comm.peer_memory
+        self.links = self.links_to(context.counterpart)
+        self.graph_safe, self.peer_memory = self._nccl, self.comm.peer_memory
         self.description = f"{world.size} MPI ranks over {'NCCL' if self._nccl else 'MPI'}"
         if self.peer_memory:
             self.description += " and peer memory"
@@ -48,7 +50,7 @@ class MpiRanks:
         world.spin_seconds = self._group.spin_seconds = 0.1 if self.ranks_per_device == 1 else 0.0
 
     def _take_gpu(self, local_rank: int, options: Options) -> None:
-        world, count = self._world, torch.cuda.device_count()
+        world, count = self.world, torch.cuda.device_count()
         self.device = torch.device("cuda", local_rank % min(count, options.gpus_per_node or count))
         torch.cuda.set_device(self.device)
         gpus = world.allgather(str(torch.cuda.get_device_properties(self.device).uuid))
@@ -58,49 +60,54 @@ class MpiRanks:
         self._nccl = len(set(seats)) == world.size
         if self._nccl:
             nccl.start(world)
-            self._comm = nccl.NcclCommunicator(self.context, self.device, self._group.allgather)
-            self.links = nccl.NcclLinks(self.context, self.device)
+            self.comm = nccl.NcclCommunicator(self.context, self._group.allgather)
         # Each stage decides for its own group, so two nodes keep CUDA IPC inside each.
-        if options.allreduce_strategy != "nccl":
-            self._comm.peer_memory = peer_memory.available(self.device, self._group.allgather)
+        with world.deadline("the trial stores into the other ranks' memory"):
+            self.comm.peer_memory = peer_memory.available(
+                self.device, world.rank, self._group.allgather, options.allreduce_strategy
+            )
+
+    def links_to(self, rank_of: Callable[[int], int]) -> Links:
+        """It is collective. `rank_of` gives the world rank for a source or a target."""
+        return nccl.NcclLinks(rank_of) if self._nccl else _MpiLinks(self.world, rank_of)
 
     @property
     def exchanges(self) -> int:
-        return self._comm.reductions
+        return self.comm.reductions
 
     def run(self, work: Callable[[Communicator], T]) -> list[T]:
-        return [work(self._comm)]
+        return [work(self.comm)]
 
     def broadcast(self, x: Tensor) -> None:
-        self._comm.broadcast(x)
+        self.comm.broadcast(x)
 
     def barrier(self) -> None:
         self._group.allgather(None)
 
     def publish(self, message: Any) -> None:
-        self._published.append(self._world.publish(message))
+        self._published.append(self.world.publish(message))
 
     def deliver(self) -> None:
         for request in self._published.popleft() if self._published else ():
-            self._world.wait(request)
+            self.world.wait(request)
 
     def allgather(self, value: T) -> list[T]:
-        return self._world.allgather(value)
+        return self.world.allgather(value)
 
     def together(self) -> AbstractContextManager[None]:
-        return self._world.together()
+        return self.world.together()
 
     def failure(self) -> str | None:
-        return self._world.failure()
+        return self.world.failure()
 
     def abort(self) -> None:
-        self._world.abort()
+        self.world.abort()
 
     def close(self) -> None:
         if self._nccl:
             nccl.stop()
         self._group.free()
-        self._world.busy = False
+        self.world.busy = False
 
 
 class _MpiCommunicator:
@@ -132,13 +139,13 @@ class _MpiCommunicator:
 
 
 class _MpiLinks:
-    def __init__(self, world: World, context: ParallelContext) -> None:
-        self._world, self._context = world, context
+    def __init__(self, world: World, rank_of: Callable[[int], int]) -> None:
+        self._world, self._rank_of = world, rank_of
         self._sending: list[MPI.Request] = []  # A request keeps its buffer alive.
 
     def send(self, x: Tensor, channel: Channel, source: int, target: int) -> None:
-        self._sending.append(self._world.send_tensor(x, self._context.counterpart(target), channel))
+        self._sending.append(self._world.send_tensor(x, self._rank_of(target), channel))
         self._sending = [request for request in self._sending if not request.Test()]
 
     def receive(self, out: Tensor, channel: Channel, source: int, target: int) -> None:
-        self._world.receive_tensor(out, self._context.counterpart(source), channel)
+        self._world.receive_tensor(out, self._rank_of(source), channel)

@@ -3,6 +3,8 @@
 import logging
 import os
 import pickle
+import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +14,8 @@ import numpy as np
 import torch
 from mpi4py import MPI
 from torch import Tensor
+
+from kimi_k3_vl.config.environment import link_timeout_ms
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -75,7 +79,30 @@ class World(Group):
 
     def __init__(self) -> None:
         super().__init__(MPI.COMM_WORLD)
+        self.hosts = self.allgather(socket.gethostname())
         self.busy = False  # An engine has the ranks.
+
+    def name_of(self, rank: int) -> str:
+        return f"rank {rank} ({self.hosts[rank]})"
+
+    @contextmanager
+    def deadline(self, awaited: str, patience: int = 1) -> Iterator[None]:
+        """Ends the job if the block takes too long, as a call into NCCL cannot be interrupted."""
+        seconds = patience * link_timeout_ms() / 1000
+
+        def expire() -> None:
+            logger.critical(
+                "%s gave up after %g s (KIMI_K3_LINK_TIMEOUT_MS) on %s",
+                self.name_of(self.rank), seconds, awaited,
+            )  # fmt: skip
+            self.abort()
+
+        timer = threading.Timer(seconds, expire)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def split(self, color: int) -> Group:
         """The processes that give the same `color`, in their order. It is collective."""
@@ -116,9 +143,9 @@ class World(Group):
         return None
 
     def abort(self) -> NoReturn:
-        time.sleep(0.5)  # the launcher drops output that it has not yet forwarded
+        time.sleep(0.5)  # The launcher drops output that it has not yet forwarded.
         self._comm.Abort(1)
-        os._exit(1)  # some libraries return while the launcher ends the job
+        os._exit(1)  # Some libraries return while the launcher ends the job.
 
 
 def _as_bytes(x: Tensor) -> Tensor:

@@ -1,29 +1,45 @@
 """A stage's collectives and the sends between stages, through torch.distributed and NCCL."""
 
-import socket
-from typing import Any
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kimi_k3_vl.config.environment import positive
 from kimi_k3_vl.distributed import peer_memory
-from kimi_k3_vl.distributed.backends.mpi_world import World
 from kimi_k3_vl.distributed.context import ParallelContext
 from kimi_k3_vl.distributed.ranks import Channel
 
+if TYPE_CHECKING:
+    from kimi_k3_vl.distributed.backends.mpi_world import World
 
-def start(world: World) -> None:
+# Torch 2.13 renamed these two, and warns about their old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def start(world: "World") -> None:
     """No device is bound to the default group, so torch makes each communicator at its first use.
     Each pair of ranks then has one of its own for sends, on a stream of its own."""
-    hosts = world.allgather(socket.gethostname())
-    host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
+    dist.init_process_group("nccl", store=rendezvous(world), rank=world.rank, world_size=world.size)
+
+
+def rendezvous(world: "World") -> dist.Store:
+    """The store through which NCCL's ranks meet. Rank 0 holds it, and tells the others where."""
+    host = "127.0.0.1" if len(set(world.hosts)) == 1 else world.hosts[0]
+    host = os.environ.get("MASTER_ADDR", "").strip() or host
+    advice = "set MASTER_ADDR to an address of rank 0 that every node can reach"
     if world.rank == 0:
-        store = dist.TCPStore(host, 0, world.size, is_master=True, wait_for_workers=False)
-        world.broadcast(store.port)
-    else:
-        store = dist.TCPStore(host, world.broadcast(), world.size)
-    dist.init_process_group("nccl", store=store, rank=world.rank, world_size=world.size)
+        with world.deadline(f"its own address {host}; {advice}"):
+            port = positive("MASTER_PORT", 0)
+            store = dist.TCPStore(host, port, world.size, is_master=True, wait_for_workers=False)
+        world.broadcast((host, store.port))
+        return store
+    host, port = world.broadcast()
+    with world.deadline(f"the rendezvous at {host}:{port}; {advice}"):
+        return dist.TCPStore(host, port, world.size)
 
 
 def stop() -> None:
@@ -33,15 +49,12 @@ def stop() -> None:
 class NcclCommunicator:
     """One stage's tensor-parallel group. Every process of every stage constructs it."""
 
-    def __init__(
-        self, context: ParallelContext, device: torch.device, allgather: peer_memory.AllGather
-    ) -> None:
+    def __init__(self, context: ParallelContext, allgather: peer_memory.AllGather) -> None:
         mapping, self._allgather = context.mapping, allgather
         groups = [dist.new_group(list(context.group(stage))) for stage in range(mapping.pp_size)]
         self._group, self._first = groups[context.stage], context.group(context.stage).start
         self.rank, self.size = context.tp_rank, mapping.tp_size
         self.peer_memory, self.reductions = False, 0
-        self.broadcast(torch.zeros(1, device=device))  # This makes the communicator now.
 
     def broadcast(self, x: Tensor) -> None:
         dist.broadcast(x, self._first, self._group)
@@ -55,12 +68,12 @@ class NcclCommunicator:
     def reduce_scatter(self, x: Tensor) -> Tensor:
         self.reductions += 1
         own = x.new_empty(x.shape[1:])
-        dist.reduce_scatter_tensor(own, x.flatten(0, 1), group=self._group)
+        _reduce_scatter(own, x.flatten(0, 1), group=self._group)
         return own
 
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         everyone = x.new_empty((self.size, *x.shape)) if out is None else out
-        dist.all_gather_into_tensor(everyone.view(-1), x.flatten(), self._group)
+        _all_gather(everyone.view(-1), x.flatten(), self._group)
         return everyone
 
     def connect(self, inbox: Tensor) -> list[Tensor]:
@@ -71,28 +84,18 @@ class NcclCommunicator:
 
 
 class NcclLinks:
-    """A send never holds up the compute stream. A receive holds up that stream, but not the
-    host."""
+    """A send never holds up the compute stream, and a receive holds up that stream but not the
+    host. A link's first use is the exception: it blocks both hosts while they connect."""
 
-    def __init__(self, context: ParallelContext, device: torch.device) -> None:
-        self._context, last = context, context.mapping.pp_size - 1
-        self._groups = {channel: dist.new_group() for channel in Channel} if last else {}
+    def __init__(self, rank_of: Callable[[int], int]) -> None:
+        """It is collective. `rank_of` gives the world rank for a source or a target."""
+        self._rank_of = rank_of
+        self._groups = {channel: dist.new_group() for channel in Channel}
         self._sending: list[tuple[Any, Tensor]] = []
-        links = [(Channel.FORWARD, stage, stage + 1) for stage in range(last)]
-        links += [(Channel.FEEDBACK, last, stage) for stage in range(last)]
-        links += [(Channel.IMAGES, last, 0)] if last and context.tp_rank == 0 else []
-        # A link's first use blocks both hosts while they connect, so all go through it in one
-        # order.
-        for channel, source, target in links:
-            if context.stage in (source, target):
-                use = self.send if context.stage == source else self.receive
-                use(torch.zeros(1, device=device), channel, source, target)
-                torch.cuda.synchronize(device)
 
     def send(self, x: Tensor, channel: Channel, source: int, target: int) -> None:
         self._sending = [(work, x) for work, x in self._sending if not work.is_completed()]
-        work = dist.isend(x, self._context.counterpart(target), self._groups[channel])
-        self._sending.append((work, x))
+        self._sending.append((dist.isend(x, self._rank_of(target), self._groups[channel]), x))
 
     def receive(self, out: Tensor, channel: Channel, source: int, target: int) -> None:
-        dist.recv(out, self._context.counterpart(source), self._groups[channel])
+        dist.recv(out, self._rank_of(source), self._groups[channel])
