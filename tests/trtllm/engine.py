@@ -137,7 +137,9 @@ class Engine:
 
         with mock.patch.multiple(
             peer_memory,
-            available=lambda device, allgather: all(allgather(peers)),
+            available=lambda device, rank, allgather, strategy: (
+                strategy != "nccl" and all(allgather(peers))
+            ),
             connect=lambda inbox, rank, allgather: [box[:, rank] for box in allgather(inbox)],
         ):
             self.each_rank(load)
@@ -189,7 +191,10 @@ class Engine:
         assert all(torch.equal(each, logits[0]) for each in logits)
         assert logits[0].dtype == torch.float32
         assert logits[0].is_contiguous()
-        return dict(zip([name for name, _ in rows], logits[0].to("cpu", copy=True), strict=False))
+        result = logits[0].to("cpu", copy=True)
+        if extra.get("return_context_logits"):
+            result = result.split([len(tokens) for _, tokens in rows])
+        return dict(zip([name for name, _ in rows], result, strict=False))
 
     @torch.inference_mode()
     def capture(self, size):
@@ -223,7 +228,9 @@ class Engine:
         calls = [model.target.forward.call_args.args for model in self.models]
         for model, target in zip(self.models, targets, strict=True):
             model.target = target
-        return lambda: self.each_rank(lambda rank: targets[rank].forward(*calls[rank]))
+        return lambda: self.each_rank(
+            lambda rank: targets[rank].forward(*calls[rank]).logits(calls[rank][0])
+        )
 
     def _prepare(self, rows, num_contexts):
         """Fills the device buffers in place. Returns each rank's metadata."""

@@ -24,7 +24,7 @@ def cache(**options):
 
 DECLINED = {
     "expert split is unset": UNSET,
-    "tensor_parallel_size is 8": UNSET | {"tensor_parallel_size": 8},
+    "tensor_parallel_size is 4": UNSET | {"tensor_parallel_size": 4},
     "pipeline_parallel_size is 2": {"pipeline_parallel_size": 2},
     "context_parallel_size is 2": {"context_parallel_size": 2},
     "enable_attention_dp is true": {"enable_attention_dp": True},
@@ -57,7 +57,7 @@ def mode(monkeypatch):
     return lambda value: monkeypatch.setenv(OWN_MODE_VARIABLE, value)
 
 
-@pytest.mark.parametrize("target", routing.TARGETS[:2])
+@pytest.mark.parametrize("target", routing.TARGETS[:3])
 def test_a_match_gives_a_shell_under_meta_init_that_holds_no_memory(target):
     engine = Engine(target)
     model = engine.models[5]

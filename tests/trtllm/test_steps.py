@@ -150,9 +150,15 @@ def test_embeddings_without_image_tokens_are_refused(engine):
         engine.step({"short": SHORT}, multimodal_params=images)
 
 
-def test_logits_for_every_token_of_a_prompt_are_refused(engine):
-    with pytest.raises(RequestError, match="prompt_logprobs"):
-        engine.step({"short": SHORT}, return_context_logits=True)
+def test_logits_for_every_token_of_a_prompt_match_the_oracle_beside_a_decode(engine):
+    engine.step({"first": SHORT})
+    token = WANT["short.greedy_ids"][0].item()
+    logits = engine.step({"short": SHORT}, {"first": token}, return_context_logits=True)
+    oracle.assert_rows_within(logits["short"], WANT["short.logits"], oracle.FP32_LIMIT)
+    oracle.assert_rows_within(logits["first"], WANT["short.greedy_logits"][1:2], oracle.FP32_LIMIT)
+    long = engine.step({"long": WANT["long.input_ids"].tolist()}, return_context_logits=True)
+    rows = long["long"][WANT["long.positions"]]
+    oracle.assert_rows_within(rows, WANT["long.logits"], oracle.FP32_LIMIT)
 
 
 def test_a_prompt_that_resumes_from_another_requests_snapshot_matches_the_oracle(engine):

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import ImageRows
 from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS
 from kimi_k3_vl.dry_run import load_kernels
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.trtllm.communicator import HostCommunicator
@@ -27,6 +28,9 @@ from kimi_k3_vl.weights.checkpoint import Checkpoint, WeightSource
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
 _TEXT_PREFIX = "language_model."
+# This bounds the scratch memory of a prompt's logits. The decode path's head may run only once in a
+# step, so its steps must fit whole.
+_LOGIT_ROWS = 2 * MAX_WIDE_TOKENS
 
 
 class TrtllmModel(DecoderModelForCausalLM):
@@ -110,7 +114,7 @@ class TrtllmModel(DecoderModelForCausalLM):
         comm = HostCommunicator(self.model_config, self.all_reduce, device)
         load_kernels(self._target_class, self._deployment, comm.peer_memory, device)
         self.target = self._target_class(self._deployment, weights, comm, device)
-        self.lm_head.weight.data = self.target.head  # frees the host's copy, which is never run
+        self.lm_head.weight.data = self.target.head  # This frees the host's unused copy.
         form = "peer memory" if comm.peer_memory else "the host's collectives"
         logger.info(f"kimi-k3: rank {comm.rank} has loaded, and decodes over {form}")
 
@@ -119,24 +123,28 @@ class TrtllmModel(DecoderModelForCausalLM):
         multimodal_params: list[Any] | None = None, mm_token_indices: Tensor | None = None,
         **unused: Any,
     ) -> Tensor:  # fmt: skip
-        """fp32 logits [requests, vocabulary]."""
-        if return_context_logits and attn_metadata.num_tokens > attn_metadata.num_seqs:
-            raise RequestError(
-                "the targets compute logits for a prompt's last token only; remove "
-                "return_context_logits and prompt_logprobs from the request"
-            )
+        """fp32 logits for each request, or for each token under `return_context_logits`."""
         manager = attn_metadata.kv_cache_manager
         if (pools := self._pools.get(manager)) is None:
             pools = self._pools[manager] = Pools.of(attn_metadata, self._deployment)
         with_images = (multimodal_params or [])[: attn_metadata.num_contexts]
         images = self._images(with_images, mm_token_indices) if with_images else None
         batch = pools.batch(attn_metadata, input_ids, images)
-        return self.target.forward(batch, pools.caches).logits(batch).contiguous()
+        output = self.target.forward(batch, pools.caches)
+        if not return_context_logits:
+            return output.logits(batch).contiguous()
+        hidden = output.hidden[: batch.num_tokens]
+        logits = hidden.new_empty(len(hidden), output.head.vocab_size, dtype=torch.float32)
+        for rows, out in zip(hidden.split(_LOGIT_ROWS), logits.split(_LOGIT_ROWS), strict=True):
+            out.copy_(output.head(rows))
+        return logits
 
     def _images(self, requests: list[Any], rows: Tensor | None) -> ImageRows | None:
         """The host encodes an image once, and picks the embeddings that fall in this chunk."""
         if self.mm_encoder is None:
-            raise RequestError("images need a checkpoint's vision tower, and none was loaded")
+            if rows is not None and len(rows):
+                raise RequestError("images need a checkpoint's vision tower, and none was loaded")
+            return None
         whole = get_multimodal_embeddings(
             encoder_forward_fn=self.mm_encoder.forward, multimodal_params=requests
         )
