@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +41,7 @@ modeling_utils.register_external_model_modules(modules)
 assert "kimi_k3_vl" not in sys.modules
 print(json.dumps({n: modeling_utils.get_registered_model_class(n).__module__ for n in modules}))
 """
+TRTLLM = "trtllm launch trtllm-llmapi-launch trtllm-serve"
 ECHO = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
 
 
@@ -144,18 +146,19 @@ def test_check_says_how_to_install_a_missing_host(monkeypatch, capsys):
     assert "pip install '.[trtllm]'" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("target", ["tp16_moetp4ep4", "tp16_moetp16ep1"])
-def test_an_example_file_routes_to_the_target_that_it_is_named_after(target):
-    options = Options.load(ROOT / "examples" / f"{target}.yaml")
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [*((name, name) for name in routing.TARGETS[:2]), ("b300_1x8", "tp8_moetp8ep1")],
+)
+def test_an_example_file_routes_to_the_target_that_it_is_named_after(name, target):
+    options = Options.load(ROOT / "examples" / f"{name}.yaml")
     deployment = options.deployment(ModelConfig.load(oracle.HERE / "heads128"), "sm_100")
     assert routing.route(deployment).target == target
-    assert options.modeling_v2 is None  # which TensorRT-LLM would take for its own targets
+    assert options.modeling_v2 is None  # TensorRT-LLM would take it for its own targets.
+    assert "kv_cache_config.mamba_state_config.periodic_snapshot_interval" in options.ignored_keys
 
 
-@pytest.mark.parametrize(
-    ("engine", "start"),
-    [("trtllm", "trtllm launch trtllm-llmapi-launch trtllm-serve"), ("embedded", "serve")],
-)
+@pytest.mark.parametrize(("engine", "start"), [("trtllm", TRTLLM), ("embedded", "serve")])
 def test_the_slurm_script_starts_either_host_with_the_same_file(tmp_path, engine, start):
     program(tmp_path, "srun", ECHO)
     script = ["bash", ROOT / "examples" / "serve.sbatch", "/k3", "k3.yaml", "--port", "9"]
@@ -163,3 +166,30 @@ def test_the_slurm_script_starts_either_host_with_the_same_file(tmp_path, engine
     command = " ".join(arguments[arguments.index("kimi-k3") :])
     assert command == f"kimi-k3 {start} /k3 --config k3.yaml --port 9"
     assert environment[routing.MODE_VARIABLE] == "require"
+
+
+def test_the_documented_mpirun_line_passes_its_variables_to_a_node_that_has_none(tmp_path):
+    program(tmp_path, "mpirun", "import os, sys; os.execve('/usr/bin/env', sys.argv[5:], {})")
+    program(tmp_path, "kimi-k3", ECHO)
+    page = (ROOT / "docs" / "deployment.md").read_text()
+    function = re.search(r"^on_cluster\(\) \{.*?^\}", page, re.MULTILINE | re.DOTALL)[0]
+    command = ["bash", "-c", f"{function}\non_cluster serve 'a model'"]
+    arguments, environment = json.loads(run(command, tmp_path, KIMI_K3_CACHE="/our kernels"))
+    assert arguments == ["serve", "a model"]
+    assert environment["KIMI_K3_CACHE"] == "/our kernels"
+    assert environment[routing.MODE_VARIABLE] == "require"
+
+
+def test_each_documented_sbatch_line_starts_its_files_ranks_in_a_host_that_runs_them(tmp_path):
+    program(tmp_path, "srun", ECHO)
+    page = (ROOT / "docs" / "deployment.md").read_text().replace("\\\n", "")
+    lines = re.findall(r"^sbatch --nodes=(\d+) --gpus-per-node=(\d+) +(.*)", page, re.MULTILINE)
+    assert len(lines) >= 4
+    for nodes, gpus, rest in lines:
+        script, model, file, *flags = rest.split()
+        command = ["bash", ROOT / script, model, ROOT / file, *flags]
+        arguments, _ = json.loads(run(command, tmp_path, SLURM_GPUS_PER_NODE=f"any:{gpus}"))
+        mapping = Options.load(ROOT / file).mapping
+        assert f"--ntasks-per-node={gpus}" in arguments
+        assert int(nodes) * int(gpus) == mapping.world_size
+        assert f"kimi-k3 {TRTLLM if mapping.pp_size == 1 else 'serve'} " in " ".join(arguments)
