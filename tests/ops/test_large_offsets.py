@@ -95,7 +95,9 @@ def test_a_drafter_in_the_last_pages(draw, op):
 @pytest.mark.parametrize("new", [70, 200], ids=["absorbed", "expanded"])
 def test_mla_prefill_continues_a_long_context_in_the_last_pages(draw, new):
     config, length = ModelConfig.load(REAL_SIZE), 210_003
-    shard = Shard(Deployment(config, Mapping(16), "sm_90"), SyntheticWeights(config), 0, GPU)
+    shard = Shard(
+        Deployment(config, Mapping(16), "sm_90"), SyntheticWeights(config), Loopback(16), GPU
+    )
     layer = Mla(shard, f"model.layers.{config.is_kda.index(False)}.self_attn", Loopback(16))
     paging = example_paging(draw, [length])
     pages, first = at_the_end_of_a_large_pool(paging["cache"].pages)
