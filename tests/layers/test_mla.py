@@ -31,7 +31,7 @@ def test_a_step_that_mixes_both_forms_and_drafts_equals_plain_attention(case, de
     assert {absorbs(new, cached) for cached, new in PROMPTS} == {True, False}
     config = ModelConfig.load(oracle.checkpoint(case))
     weights = Checkpoint(oracle.checkpoint(case), config)
-    shard = Shard(Deployment(config, Mapping(), "cpu", dtype), weights, 0, device)
+    shard = Shard(Deployment(config, Mapping(), "cpu", dtype), weights, Loopback(1), device)
     name = f"model.layers.{config.is_kda.index(False)}.self_attn"
     layer, requests = Mla(shard, name, Loopback(1)), PROMPTS + DRAFTS
     generator, width = torch.Generator().manual_seed(0), pages_for(max(map(sum, requests)))

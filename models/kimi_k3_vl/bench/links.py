@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
 from kimi_k3_vl.distributed.backends.mpi import MpiRanks
 from kimi_k3_vl.distributed.exchange import OneShot, TwoShot
 from kimi_k3_vl.distributed.link_check import LinkCheck, Trial
 from kimi_k3_vl.runner.executor.graphs import CAPTURE_MODE
+
+# Steps of these many tokens are tried. Decode steps also go through an exchange in peer memory.
+_DECODE_STEPS: dict[int, type[OneShot | TwoShot]] = {1: OneShot, 8: OneShot, 64: TwoShot}
+_PROMPT_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,12 @@ class LinkBench:
     def results(self, width: int, most_tokens: int) -> Iterator[LinkResult]:
         """Checks and then times each transfer, for steps of up to `most_tokens` rows of `width`."""
         check, peer_memory = self._check, any(self._ranks.allgather(self._ranks.peer_memory))
-        most = most_tokens if self._own_gpus else min(most_tokens, MAX_WIDE_TOKENS)
-        sizes = sorted({min(n, most) for n in (1, MAX_SMALL_TOKENS, MAX_WIDE_TOKENS, 1024, most)})
-        yield from self._worst(check.pair_sends(min(most, 1024), width))
+        most = most_tokens if self._own_gpus else min(most_tokens, max(_DECODE_STEPS))
+        sizes = sorted({min(n, most) for n in (*_DECODE_STEPS, _PROMPT_TOKENS, most)})
+        yield from self._worst(check.pair_sends(min(most, _PROMPT_TOKENS), width))
         for tokens in sizes:
             yield from map(self._result, check.collectives(tokens, width))
-            if peer_memory and tokens <= MAX_WIDE_TOKENS:
-                kind = OneShot if tokens <= MAX_SMALL_TOKENS else TwoShot
+            if peer_memory and (kind := _DECODE_STEPS.get(tokens)):
                 yield self._result(check.exchange(kind, tokens, width))
             yield from map(self._result, check.stage_sends(tokens, width))
 
