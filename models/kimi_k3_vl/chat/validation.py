@@ -19,7 +19,7 @@ from pydantic import (
 
 from kimi_k3_vl.errors import RequestError
 
-MAX_DEPTH = 100  # The grammar library's reader stops at 128 levels of JSON.
+MAX_DEPTH = 100  # Code that recurses over JSON stays well within Python's stack.
 MAX_VALUES = 50_000  # This bounds each list of a request, and each tool or schema.
 MAX_DOCUMENT_VALUES = 1 << 22  # A batch of prompts can hold this many token ids.
 MAX_DOCUMENT_OBJECTS = 1 << 19  # Strings, lists and objects take far more memory than numbers.

@@ -55,11 +55,7 @@ class Chats:
 
     def compile(self, chat: Conversation) -> Constraint | None:
         assert self._grammars
-        try:
-            return self._grammars.compile(chat)
-        except RequestError as error:
-            error.cause = "a schema or a tool cannot be enforced"  # The compiler quotes schemas.
-            raise
+        return self._grammars.compile(chat)
 
     def requests(
         self,

@@ -66,8 +66,18 @@ SCHEMAS = {
     "key patterns": {"patternProperties": {"^x[0-9]$": INTEGER}, "additionalProperties": False},
     "key count": {"type": "object", "additionalProperties": NULL, "minProperties": 1},
     "rare format": holding({"type": "string", "format": "ipv4"}),
+    "id that is no URI": holding({"$ref": "#/$defs/s"}, **{"$id": "a b", "$defs": {"s": STRING}}),
+    "decimal": holding({**STRING, "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}),
+    "decimal with places": holding(
+        {
+            **STRING,
+            "pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)",
+        }
+    ),
+    "long text": holding({**STRING, "minLength": 1, "maxLength": 100_000}),
+    "condition": closed(
+        {"a": {"enum": [1, 2]}, "b": {}},
+        **{"if": {"properties": {"a": {"const": 1}}}, "then": {"properties": {"b": NULL}}},
+    ),
     "anchor": holding({"$ref": "#here"}, **{"$defs": {"a": {"$anchor": "here", **INTEGER}}}),
 }
-
-# Typed elements cannot be held to these, so their calls carry one JSON text.
-WHOLE_ONLY = ("key patterns", "key count", "rare format", "anchor")

@@ -1,21 +1,21 @@
-import functools
-import json
-
-import numpy as np
 import pytest
 
-from kimi_k3_vl.chat.grammar.constraint import Grammars
-from kimi_k3_vl.chat.openai_format import assemble, parse_conversation
-from kimi_k3_vl.chat.parser import ReplyParser
+from kimi_k3_vl.chat.grammar import constraint as module
 from kimi_k3_vl.errors import RequestError
-from tests.chat.grammar.schemas import SCHEMAS, WHOLE_ONLY, holding
+from tests.chat.grammar.schemas import STRING, holding
+from tests.chat.grammar.support import (
+    accepts,
+    accepts_value,
+    assert_contents_validate,
+    constrain,
+    formatted,
+    strictly,
+)
 from tests.chat.support import (
     ANSWER,
     BOS,
     CASES,
     CLOSE,
-    END,
-    EOS,
     FINISH,
     OPEN,
     argument,
@@ -23,59 +23,12 @@ from tests.chat.support import (
     calls,
     json_schema,
     needs_real_tokenizer,
-    real_tokenizer,
-    small_tokenizer,
     tag,
     tool,
     user,
 )
 
-Validator = pytest.importorskip("jsonschema").Draft202012Validator
-
 JSON = {"type": "json_object"}
-VOCABULARY = 520  # a model's may be larger than its tokenizer's
-
-
-@functools.cache
-def grammars():
-    return Grammars(small_tokenizer(), VOCABULARY)
-
-
-def constrain(**fields):
-    return grammars().compile(parse_conversation({"messages": [user()], **fields}))
-
-
-def strictly(parameters, **fields):
-    tools = [tool(parameters=parameters, strict=True)]
-    return constrain(tools=tools, reasoning_effort="none", **fields)
-
-
-def accepts(constraint, text, tokenizer=None):
-    constraint = constraint.fork()
-    for token in (tokenizer or small_tokenizer()).encode(text):
-        if not constraint.allowed()[token]:
-            return False
-        constraint.advance(token)
-    return True
-
-
-def wander(constraint, rng):
-    """A model that picks at random among the allowed tokens, with a taste for closing things."""
-    constraint, parser = constraint.fork(), ReplyParser(small_tokenizer(), "response")
-    weights = np.ones(VOCABULARY)
-    weights[[*b'"]},/', OPEN, CLOSE, END]] = 60, 20, 20, 5, 0.1, 60, 60, 200
-    deltas, ids = [], []
-    while not ids or ids[-1] not in (END, EOS):
-        odds = weights * constraint.allowed()
-        ids.append(int(rng.choice(VOCABULARY, p=odds / odds.sum())))
-        constraint.advance(ids[-1])
-        deltas += parser.push(ids[-1])
-        assert len(ids) < 5000
-    return assemble(deltas), small_tokenizer().decode(ids)
-
-
-def validate(text, schema):
-    Validator(schema, format_checker=Validator.FORMAT_CHECKER).validate(json.loads(text))
 
 
 def test_a_request_that_asks_for_nothing_has_no_grammar():
@@ -159,26 +112,6 @@ def test_a_partial_message_that_cannot_become_json_is_refused():
         constrain(messages=messages, response_format=JSON)
 
 
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_whatever_a_strict_tool_allows_meets_its_schema(name):
-    constraint = strictly(SCHEMAS[name], tool_choice="required", parallel_tool_calls=False)
-    rng = np.random.default_rng(0)
-    for _ in range(8):
-        message, text = wander(constraint, rng)
-        validate(message["tool_calls"][0]["function"]["arguments"], SCHEMAS[name])
-        assert (tag('json type="object"') in text) == (name in WHOLE_ONLY)
-
-
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_whatever_a_format_allows_is_bare_json_that_meets_its_schema(name):
-    constraint = constrain(response_format=json_schema(SCHEMAS[name]), reasoning_effort="none")
-    rng = np.random.default_rng(0)
-    for _ in range(4):
-        content = wander(constraint, rng)[0]["content"]
-        validate(content, SCHEMAS[name])
-        assert not set(content) & set("\n\t")
-
-
 def test_strict_arguments_come_in_any_order_but_once_each():
     properties = {"a": {"type": "string"}, "b": {"type": "integer"}, "c": {"type": "null"}}
     constraint = strictly({"properties": properties, "required": ["b"]})
@@ -214,36 +147,26 @@ def test_a_string_argument_is_bare_text_held_to_its_keywords(schema, good, bad):
     assert not bad or not accepts(constraint, calls(call("f", argument("value", "string", bad))))
 
 
-CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(20_000)} | {"20000": {}}
+@pytest.mark.parametrize("most", [5 * 1024, 5000])
+def test_a_large_max_length_holds_to_the_character(most):
+    schema = {**STRING, "maxLength": most}
+    content, strict = formatted(schema), strictly(holding(schema))
+    for length in (1023, 1024, most, most + 1):
+        text = ('thin"é' * most)[:length]
+        assert accepts_value(content, text) == (length <= most)
+        element = argument("value", "string", text)
+        assert accepts(strict, calls(call("f", element))) == (length <= most)
 
 
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        (holding({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (holding({"type": "text"}), "text"),
-        (holding({"type": "integer", "minimum": 2, "maximum": 1}), "unsatisfiable"),
-        (holding({"$ref": "#/$defs/absent"}), "absent"),
-        (holding({"$ref": "urn:example:schema"}), "urn:example"),
-        (holding({"type": "string", "pattern": "(?=a)"}), "regex"),
-        ({"$ref": "#/$defs/0", "$defs": CHAIN}, "limit of 10000 levels"),
-        ({"properties": dict.fromkeys(map(str, range(5001)), True)}, "limit of 5000 properties"),
-        ({"type": "string"}, "object"),
-    ],
-)
-def test_a_strict_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, cause):
-    with pytest.raises(RequestError, match=rf"tools\[0\].function.parameters.*{cause}"):
-        strictly(schema)
-
-
-def test_references_nearly_as_deep_as_the_limit_do_not_overflow_the_stack():
-    def link(n):
-        return functools.reduce(
-            lambda inner, _: {"type": "array", "items": inner}, range(7), {"$ref": f"#/$defs/{n}"}
-        )
-
-    parts = {str(n): link(n + 1) for n in range(900)} | {"900": {}}
-    assert accepts(strictly(holding(link(0), **{"$defs": parts})), "Done" + FINISH)
+def test_a_reply_that_outgrows_the_lexer_goes_on_a_byte_at_a_time(monkeypatch):
+    monkeypatch.setattr(module, "_LEXER_STATES", 60)
+    schema = holding({**STRING, "minLength": 30, "maxLength": 40})
+    constraint = formatted(schema)
+    for byte in b'{"value": "' + 25 * b"a":
+        assert constraint.allowed()[byte]
+        constraint.advance(byte)
+    assert not constraint.allowed()[256:BOS].any()
+    assert_contents_validate(schema, walks=3)
 
 
 @needs_real_tokenizer
@@ -252,8 +175,7 @@ def test_the_real_vocabulary_allows_calls_as_moonshot_tokenizes_them():
     kinds = {"cmd": "string", "n": "number", "on": "boolean", "list": "array", 'k"&': "string"}
     schema = {"properties": {k: {"type": kind} for k, kind in kinds.items()}}
     schema["properties"] |= {"nil": {}, "obj": {}, "digits": {}}
-    request = {"messages": [user()], "tools": [tool("shell", schema, strict=True)]}
-    constraint = Grammars(real_tokenizer(), 163840).compile(parse_conversation(request))
+    constraint = constrain(real=True, tools=[tool("shell", schema, strict=True)])
     for token in case["token_ids"][:-1]:
         assert constraint.allowed()[token]
         constraint.advance(token)

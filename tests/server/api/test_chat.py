@@ -183,6 +183,12 @@ def test_a_random_model_gives_bare_valid_json_after_free_reasoning(chat):
         assert not set(choice["message"]["content"]) & set("\n\t")
 
 
+def test_a_grammar_that_proves_too_costly_during_a_reply_is_the_clients_error(chat, monkeypatch):
+    monkeypatch.setattr("kimi_k3_vl.chat.grammar.constraint.MASK_SECONDS", -0.1)
+    response = chat.post(response_format=json_schema(SCHEMA), **NO_THINKING)
+    assert response.status_code == 400 and "too costly" in response.json()["error"]["message"]
+
+
 def test_a_finished_grammar_with_ignore_eos_runs_to_the_limit(chat):
     fields = {"response_format": {"type": "json_object"}, "ignore_eos": True, "max_tokens": 6}
     (choice,) = chat.whole("{}[EOS]", **fields, **NO_THINKING)["choices"]

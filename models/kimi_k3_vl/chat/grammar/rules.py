@@ -1,171 +1,131 @@
-"""The grammar of an assistant turn, as text in llguidance's dialect of Lark."""
+"""A context-free grammar, written as text in llguidance's dialect of Lark."""
 
 import json
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-from kimi_k3_vl.chat.grammar.schema import (
-    TYPES,
-    Case,
-    Document,
-    Inexpressible,
-    Schema,
-    listed_values,
-    types_of,
-)
-from kimi_k3_vl.chat.markup import Markup, escape
+from kimi_k3_vl.chat.grammar.budget import MAX_PRODUCTIONS, Budget, SchemaError
 
-TEXT = "/(?s:.*)/"
+EMPTY = '""'
+MAX_COUNT = 1 << 30  # A larger bound on a repetition is lowered to this, which no reply reaches.
+MAX_UNORDERED = 64  # A parametric rule has this many bits.
 
-_PARAMETER_BITS = 64  # of a parametric rule
-_OBJECT_KEYWORDS = {"patternProperties", "minProperties", "maxProperties", "const", "enum"}
-
-# The compiler knows formats only inside JSON, and a string argument is bare text.
-_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26]|0[48])00)"
-_DATE = (
-    "([1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
-    f"|(0[13578]|1[02])-31)|{_LEAP_YEAR}-02-29)"
-)
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*",
-    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:([a-zA-Z0-9._~:\/?@!$&'()*+,;=-]|%[0-9a-fA-F]{2})+"
-    r"(#([a-zA-Z0-9._~:\/?@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*)?",
-}
+_RULE = re.compile(r"\br\d+")
 
 
 class Rules:
-    """Collects rules. Each method returns an expression that other rules may use."""
+    """Collects rules and terminals, and gives equal ones the same name.
 
-    def __init__(self, markup: Markup) -> None:
-        self._markup = markup
-        self._names: dict[str, str] = {}
+    A rule is productive if it derives some finite text. Alternatives that need any other rule are
+    left out of the grammar, so a reply can never reach a dead end.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._names: dict[str | tuple[str, ...], str] = {}
         self._lines: list[str] = []
+        self._alternatives: dict[str, Sequence[str]] = {}
+        self._productions = 0
+        self._productive: set[str] = set()
+        self._waiting: defaultdict[str, list[tuple[str, set[str]]]] = defaultdict(list)
 
     def grammar(self, start: str) -> str:
+        lines = [
+            f"{name}: {' | '.join(filter(self.is_productive, alternatives))}"
+            for name, alternatives in self._alternatives.items()
+            if name in self._productive
+        ]
         # Forcing would split a tag's text in one go, and not piece by piece as in training.
-        return "\n".join(('%llguidance {"no_forcing": true}', f"start: {start}", *self._lines))
+        return "\n".join(
+            ('%llguidance {"no_forcing": true}', f"start: {start}", *lines, *self._lines)
+        )
+
+    def terminal(self, *options: str) -> str:
+        """A lexeme that matches any of these regular expressions of Lark."""
+        body = " | ".join(dict.fromkeys(options))
+        if body not in self._names:
+            self.budget.spend(len(body))
+            name = f"T{len(self._lines)}"
+            self._names[body] = self._names[name] = name
+            self._lines.append(f"{name}: {body}")
+        return self._names[body]
 
     def rule(self, *alternatives: str) -> str:
-        return self._define("r", " | ".join(alternatives))
+        """An alternative is a sequence of names, and must have no literal text."""
+        if alternatives not in self._names:
+            self._names[alternatives] = self.declare()
+            self.define(self._names[alternatives], alternatives)
+        return self._names[alternatives]
 
-    def terminal(self, *all_of: str) -> str:
-        return self._define("T", " & ".join(all_of))
+    def declare(self) -> str:
+        """A name for a rule that is defined later, so that it may be recursive."""
+        name = f"r{len(self._alternatives)}"
+        self._alternatives[name] = ()
+        return name
 
-    def open(self, *text: str) -> str:
-        return f"<[{self._markup.open}]> {self.terminal(' '.join(text))} <[{self._markup.sep}]>"
+    def define(self, name: str, alternatives: Sequence[str]) -> None:
+        self._count(alternatives)
+        self._alternatives[name] = alternatives
+        ready = []
+        for alternative in alternatives:
+            missing = set(_RULE.findall(alternative)) - self._productive
+            for needed in missing:
+                self._waiting[needed].append((name, missing))
+            ready += [] if missing else [name]
+        while ready:
+            self._productive.add(done := ready.pop())
+            for user, missing in self._waiting.pop(done, ()):
+                missing.remove(done)
+                ready += [] if missing else [user]
 
-    def close(self, name: str) -> str:
-        return self.rule(f"<[{self._markup.close}]> {literal(name)} <[{self._markup.sep}]>")
+    def subset(self, items: Sequence[str], required: int, least: int, most: int) -> str:
+        """From `least` to `most` different items in any order, including the first `required`.
 
-    def json(self, schema: dict[str, Any], whitespace: str = " ") -> str:
-        """Whitespace is bounded, so that a model cannot fill its reply with it."""
-        options = {"x-guidance": {"whitespace_pattern": whitespace}}
-        return self.rule(f"%json {json.dumps(schema | options)}")
-
-    def call(self, name: str, arguments: str) -> str:
-        tag = self.open(literal(f'call tool="{name}" index="'), "/[1-9][0-9]{0,3}/", literal('"'))
-        return self.rule(f"{tag} {arguments} {self.close('call')}")
-
-    def json_element(self, schema: dict[str, Any]) -> str:
-        """All the arguments as one JSON text, which the compiler can hold to any schema."""
-        body = self.json(schema | {"type": "object"})
-        return " ".join((self.open(literal('json type="object"')), body, self.close("json")))
-
-    def typed_elements(self, schema: dict[str, Any]) -> str:
-        """An element for each argument, which is how the model was trained to call."""
-        document = Document(schema)
-        cases = [case for case in document.cases(schema) if "object" in types_of(case)]
-        if not cases or any(_OBJECT_KEYWORDS & part.keys() for case in cases for part in case):
-            raise Inexpressible
-        return self.rule(*(self._members(document, case) for case in cases))
-
-    def _members(self, document: Document, case: Case) -> str:
-        required = dict.fromkeys(key for part in case for key in part.get("required", ()))
-        keys = required | dict.fromkeys(key for part in case for key in part.get("properties", ()))
-        others = [part.get("additionalProperties", True) for part in case]
-        elements = []
-        for key in keys:
-            parts = [p.get("properties", {}).get(key, o) for p, o in zip(case, others, strict=True)]
-            if element := self._element(document, literal(escape(key)), {"allOf": parts}):
-                elements.append(element)
-            elif key in required:
-                raise Inexpressible
-        other_key = '/([^"&]|&amp;|&quot;)*/'
-        if keys:
-            other_key = self.terminal(other_key, f"~{_one_of(map(escape, keys))}")
-        extra = self._element(document, other_key, {"allOf": others})
-        return self._any_order(elements, len(required)) + (f" {extra}*" if extra else "")
-
-    def _any_order(self, elements: list[str], num_required: int) -> str:
-        """Each element at most once, and each of the first `num_required` exactly once."""
-        if not 0 < len(elements) <= _PARAMETER_BITS:
-            return (
-                " ".join(e if n < num_required else f"{e}?" for n, e in enumerate(elements)) or '""'
-            )
+        The rule's parameter has a bit for each item that was written. All must be productive.
+        """
         name = f"p{len(self._lines)}"
-        options = [f'"" %if is_ones([0:{num_required}])' if num_required else '""']
-        options += [f"{e} {name}::set_bit({n}) %if bit_clear({n})" for n, e in enumerate(elements)]
+        enough = f"bit_count_ge(_, {least})"
+        options = [f"{EMPTY} %if " + (f"is_ones([0:{required}])" if required else enough)]
+        for bit, item in enumerate(items):
+            allowed = f"and(bit_clear({bit}), bit_count_lt(_, {most}))"
+            options.append(f"{item} {name}::set_bit({bit}) %if {allowed}")
+        self._count(options)
         self._lines.append(f"{name}::_ : {' | '.join(options)}")
-        return f"{name}::0x0"
+        return name
 
-    def _element(self, document: Document, key: str, schema: Schema) -> str | None:
-        """None if no value is valid."""
-        cases = [(case, types_of(case)) for case in document.cases(schema)]
-        types = [name for name in TYPES if any(name in allowed for _, allowed in cases)]
-        options = []
-        for name in types:
-            if name == "string":
-                body = self.rule(*(self._string(c) for c, allowed in cases if name in allowed))
-            else:
-                narrowed = {"type": name} if len(types) > 1 else {}
-                body = self.json(document.standalone(schema) | narrowed)
-            tag = self.open(literal('argument key="'), key, literal(f'" type="{name}"'))
-            options.append(f"{tag} {body} {self.close('argument')}")
-        return self.rule(*options) if options else None
+    def is_productive(self, alternative: str) -> bool:
+        return self._productive.issuperset(_RULE.findall(alternative))
 
-    def _string(self, case: Case) -> str:
-        terms = []
-        for part in case:
-            for values in listed_values(part):
-                terms.append(_one_of(value for value in values if isinstance(value, str)))
-            if "minLength" in part or "maxLength" in part:
-                terms.append(f"/(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})/")
-            if "pattern" in part:
-                terms.append(_search(part["pattern"]))
-            if "format" in part:
-                if part["format"] not in _FORMATS:
-                    raise Inexpressible
-                terms.append(f"/{_FORMATS[part['format']]}/")
-        return self.terminal(*terms or [TEXT])
+    def obstacles(self, name: str) -> tuple[list[str], bool]:
+        """A path of unproductive rules from this one, and whether it ends in a cycle."""
+        path = {name: None}
+        while alternatives := self._alternatives[name]:
+            name = next(n for n in _RULE.findall(alternatives[0]) if n not in self._productive)
+            if name in path:
+                return list(path), True
+            path[name] = None
+        return list(path), False
 
-    def _define(self, prefix: str, body: str) -> str:
-        if prefix + body not in self._names:
-            name = self._names[prefix + body] = f"{prefix}{len(self._lines)}"
-            self._lines.append(f"{name}: {body}")
-        return self._names[prefix + body]
+    def _count(self, alternatives: Sequence[str]) -> None:
+        self._productions += len(alternatives)
+        if self._productions > MAX_PRODUCTIONS:
+            raise SchemaError(
+                f"the request's grammar has more than the limit of {MAX_PRODUCTIONS} productions"
+            )
+        self.budget.spend(sum(map(len, alternatives)))
 
 
 def literal(text: str) -> str:
     return json.dumps(text)
 
 
-def _one_of(texts: Iterable[str]) -> str:
+def one_of(texts: Iterable[str]) -> str:
     return f"({' | '.join(map(literal, texts))})"
 
 
-def _search(pattern: str) -> str:
-    """A schema's pattern may match anywhere, while a terminal must match the whole text."""
-    from llguidance import regex_to_lark
-
-    parts = re.fullmatch(r"(\^?)((?:\\.|[^\\])*?)(\$?)", pattern, re.DOTALL)
-    if parts is None:
-        raise Inexpressible
-    before, after = ("" if anchor else "(?s:.*)" for anchor in (parts[1], parts[3]))
-    return f"/{before}(?:{regex_to_lark(parts[2], 'dw')}){after}/"
+def times(least: int, most: int | None) -> str:
+    """The suffix that repeats a rule or a regular expression."""
+    if most is None:
+        return {0: "*", 1: "+"}.get(least, f"{{{least},}}")
+    return f"{{{least},{min(most, MAX_COUNT)}}}"

@@ -181,6 +181,8 @@ class AsyncOutput:
 def _constraining() -> Iterator[None]:
     try:
         yield
+    except GenerationError:
+        raise
     except Exception as error:
         raise GenerationError(f"the request's constraint failed: {error}") from error
 
