@@ -9,6 +9,7 @@ import pytest
 
 from kimi_k3_vl import LLM
 from kimi_k3_vl.runner.engine import Engine
+from kimi_k3_vl.runner.request import Request
 from tests import oracle
 from tests.chat.support import user
 from tests.server.support import serving
@@ -44,6 +45,7 @@ class Chat:
     http: httpx.Client
     openai: openai.OpenAI
     script: str = ""
+    last: Request | None = None
 
     def post(self, script="", **body):
         self.script = script
@@ -53,6 +55,13 @@ class Chat:
         response = self.post(script, **body)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def prompt_ids(self, path, **body):
+        """What the engine is given for a body on any route."""
+        self.script = ""
+        response = self.http.post(path, json={"max_tokens": 1, **body})
+        assert response.status_code == 200, response.text
+        return self.last.tokens[: self.last.prompt_len]
 
     def chunks(self, script="", **body):
         *events, done, rest = self.post(script, stream=True, **body).text.split("\n\n")
@@ -87,6 +96,7 @@ def random_llm(folder, vocab_size=512, ids=(), **options):
 def chatting(engine, **settings):
     def add(request):
         request.constraint = Steering(engine.tokenizer.encode(chat.script), request.constraint)
+        chat.last = request
         Engine.add(engine, request)
 
     engine.add = add

@@ -25,9 +25,25 @@ def test_every_route_but_health_needs_the_key(chat, header):
     headers = {"Authorization": header} if header else {}
     assert chat.http.get("/health", headers=headers).status_code == 200
     routes = [("GET", "/v1/models"), ("GET", "/v1/models/k3")]
-    for method, url in routes + [("POST", url) for url in (URL, "/v1/completions", "/tokenize")]:
+    routes += [("GET", "/metrics"), ("GET", "/tokenizer_info")]
+    posts = URL, "/v1/completions", "/v1/responses", "/tokenize", "/detokenize"
+    for method, url in routes + [("POST", url) for url in posts]:
         response = chat.http.request(method, url, json=BODY, headers=headers)
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
+
+
+@pytest.mark.parametrize("url", ["/v1/messages", "/v1/messages/count_tokens"])
+def test_anthropics_routes_take_the_key_in_either_header(chat, url):
+    body = {"messages": [user()], "max_tokens": 1}
+    for headers in ({"x-api-key": KEY}, {"Authorization": f"Bearer {KEY}"}):
+        assert chat.http.post(url, json=body, headers=headers).status_code == 200
+    response = chat.http.post(url, json=body, headers={"x-api-key": "wrong"})
+    assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
+
+
+def test_browsers_are_not_let_in_by_default(chat):
+    response = chat.http.get("/health", headers={"Origin": "https://app.example"})
+    assert "access-control-allow-origin" not in response.headers
 
 
 @pytest.mark.parametrize("temperature", [0, 0.6, 1])

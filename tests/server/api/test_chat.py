@@ -158,6 +158,15 @@ def test_logprobs_are_those_of_the_same_prompt_as_a_completion(chat):
         assert best == entry and math.exp(second["logprob"]) <= math.exp(best["logprob"]) < 1
 
 
+def test_prompt_logprobs_are_those_of_the_same_prompt_as_a_completion(chat):
+    fields = {"max_tokens": 1, "prompt_logprobs": 1, "return_token_ids": True}
+    body = chat.whole(**fields, **NO_THINKING)
+    plain = chat.http.post("/v1/completions", json={"prompt": body["prompt_token_ids"], **fields})
+    streamed = [c["prompt_logprobs"] for c in chat.chunks(**fields, **NO_THINKING)[1:2]]
+    assert [body["prompt_logprobs"]] == [plain.json()["choices"][0]["prompt_logprobs"]] == streamed
+    assert len(body["prompt_logprobs"]) == len(body["prompt_token_ids"])
+
+
 @pytest.mark.parametrize("end", [END, EOS])
 def test_required_ends_with_a_valid_call_to_a_dynamic_tool_and_either_end_token(chat, end):
     messages = [{"role": "system", "tools": [tool("w", SCHEMA, strict=True)]}, user()]

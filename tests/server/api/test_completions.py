@@ -108,6 +108,7 @@ def test_text_is_encoded_and_several_prompts_each_get_n_choices(client):
         (b"a.", {"stop": ".!"}, "a.", 3, ("stop", None)),
         (b".a.b", {"stop": ".", "min_tokens": 2}, ".a", 3, ("stop", ".")),
         (b"ab", {"stop_token_ids": [98], "echo": True}, "Q:a", 2, ("stop", 98)),
+        (b"ab", {"max_tokens": 0, "echo": True}, "Q:", 0, ("length", None)),
         ([97, 511, TOKENIZER_EOS], {}, "a", 3, ("stop", None)),
         ([97, 511], {"skip_special_tokens": False}, "a[PAD]", 3, ("stop", None)),
     ],

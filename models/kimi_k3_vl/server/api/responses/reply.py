@@ -136,9 +136,10 @@ class Response(Generation):
         if kind.part:
             done[kind.key] = [part := kind.part | {"text": text}]
             yield self._inside(item, f"{kind.part_events}.done", part=part)
-        if kind is _REASONING and self._rendering.opaque_reasoning:
-            # Some clients send back only the reasoning items that have this.
-            done["encrypted_content"] = OPAQUE + base64.b64encode(text.encode()).decode()
+        if kind is _REASONING:  # Some clients send an item back only if it has one of these.
+            done["content"] = [{"type": "reasoning_text", "text": text}]
+            if self._rendering.opaque_reasoning:
+                done["encrypted_content"] = OPAQUE + base64.b64encode(text.encode()).decode()
         yield self._event("output_item.done", output_index=len(self._output), item=done)
         self._output.append(done)
 

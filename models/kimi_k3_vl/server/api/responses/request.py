@@ -259,7 +259,7 @@ def parse(service: Service, fields: Json) -> tuple[Rendering, SamplingParams, Co
     repeated = request.model_dump(include=set(_Options.model_fields), by_alias=True)
     repeated |= {"temperature": params.temperature, "top_p": params.top_p}
     repeated["max_output_tokens"] = params.max_tokens
-    opaque = "reasoning.encrypted_content" in request.include
+    opaque = "reasoning.encrypted_content" in request.include or fields.get("store") is False
     rendering = Rendering(settings.stream, repeated, len(json.dumps(repeated)), origins, opaque)
     return rendering, params, chat
 
