@@ -2,13 +2,15 @@
 
 The checkpoint is written into FOLDER on first use. Its files have their full size, with random
 bytes wherever the rank reads and holes elsewhere. The plain reads take the same byte ranges in
-file order, and keep nothing.
+file order, and keep nothing. `--node N` instead counts what N ranks ask of the disk, without a GPU.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import math
+import mmap
 import os
 import re
 import resource
@@ -90,6 +92,16 @@ def transfer(spans: list[Span], threads: int, write: bool = False) -> None:
         os.close(descriptor)
 
 
+def paged_bytes(spans: list[Span]) -> int:
+    """A node's page cache holds each page once, however many of its ranks read it."""
+    total, last = 0, (Path(), 0)
+    for path, offset, size in sorted(spans):
+        first, stop = offset // mmap.PAGESIZE, -(-(offset + size) // mmap.PAGESIZE)
+        first = max(first, last[1]) if path == last[0] else first
+        total, last = total + max(0, stop - first), (path, max(first, stop))
+    return total * mmap.PAGESIZE
+
+
 def evict(folder: Path) -> None:
     for path in folder.glob("*.safetensors"):
         with path.open("rb") as file:
@@ -103,23 +115,34 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--target", default=routing.TARGETS[0], choices=routing.TARGETS)
     parser.add_argument("--layers", type=int, default=4, help="the fourth is the first with MLA")
     parser.add_argument("--cold", action="store_true", help="empty the page cache before each pass")
+    parser.add_argument("--node", type=int, default=0, metavar="N", help="ranks in a node")
     args = parser.parse_args(argv)
-    if args.layers < 1 or not torch.cuda.is_available():
-        parser.error("the benchmark needs a CUDA GPU, and at least one layer")
-    device, config = torch.device("cuda", 0), ModelConfig.load(REAL_SIZE).first_layers(args.layers)
-    deployment = Deployment(config, routing.target_mapping(args.target), arch_of(device))
-    folder, comm = (
-        args.folder / f"{args.target}-{args.layers}",
-        Loopback(deployment.mapping.tp_size),
-    )
+    mapping = routing.target_mapping(args.target)
+    if args.layers < 1 or not 0 <= args.node <= mapping.tp_size:
+        parser.error(f"give at least one layer, and a node of at most {mapping.tp_size} ranks")
+    if not args.node and not torch.cuda.is_available():
+        parser.error("timing needs a CUDA GPU")
+    device = torch.device("cpu") if args.node else torch.device("cuda", 0)
+    config = ModelConfig.load(REAL_SIZE).first_layers(args.layers)
+    deployment = Deployment(config, mapping, "cpu" if args.node else arch_of(device))
+    folder = args.folder / f"{args.target}-{args.layers}"
 
-    def load() -> None:
+    def load(rank: int = 0) -> None:
+        comm = Loopback(mapping.tp_size, rank=rank)
         routing.target_class(args.target)(deployment, Checkpoint(folder, config), comm, device)
-        torch.cuda.synchronize()
+        if not args.node:
+            torch.cuda.synchronize()
 
     if fresh := not (done := folder / "filled").exists():
         folder.mkdir(parents=True, exist_ok=True)
         write_headers(folder, config)
+    if args.node:
+        spans = [s for rank in range(args.node) for s in spans_of(functools.partial(load, rank))]
+        stored = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+        read, kept = sum(size for _, _, size in spans), args.node * Footprint(deployment).weights()
+        print(f"{args.node} ranks read {read / 1e9:.2f} GB, and keep {kept / 1e9:.2f} GB")
+        print(f"that is {paged_bytes(spans) / 1e9:.2f} GB of the files' {stored / 1e9:.2f} GB")
+        return
     spans = spans_of(load)  # This also loads the kernels, which the timed pass should not.
     if fresh:
         transfer([span for span in spans if span[2] > A_LOG_BYTES], THREADS, write=True)

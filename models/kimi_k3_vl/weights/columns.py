@@ -37,7 +37,7 @@ def read_columns(
     """
     readers, index = comm.size // groups, (slice(None), columns)
     # A source without names stores nothing, and makes just the part that is asked for.
-    if readers == 1 or not source.names() or device.type == "meta":
+    if readers == 1 or not source.names():
         return source.read_stack(names, shape, device, stored, index)
     height, place = math.ceil(shape[0] / readers), comm.rank // groups
     rows = slice(place * height, (place + 1) * height)
