@@ -18,7 +18,7 @@ from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle, every_kind_of_step
 
-TARGETS = ["tp16_moetp4ep4", "tp16_moetp16ep1"]
+TARGETS = routing.TARGETS
 ON_CPU = pytest.param("tiny", CPU, id="cpu")
 ON_GPU = pytest.param("heads128", GPU, id="gpu", marks=pytest.mark.gpu)
 
@@ -36,12 +36,12 @@ def modeling(target):
         ((), 9, "wide"),
         ((), 64, "wide"),
         ((), 65, "generic"),
-        ((1,), 0, "small"),
-        ((8,), 0, "small"),
-        ((2, 3), 3, "small"),
-        ((9,), 0, "generic"),
-        ((1,), 8, "generic"),
-        ((1,) * 16, 0, "generic"),
+        ((1,), 0, "short prefill"),
+        ((8,), 0, "short prefill"),
+        ((2, 3), 3, "short prefill"),
+        ((9,), 0, "wide prefill"),
+        ((1,), 8, "wide prefill"),
+        ((1,) * 16, 0, "wide prefill"),
         ((8192,), 4, "generic"),
     ],
 )
