@@ -108,8 +108,8 @@ def test_ten_thousand_replays_with_changing_sizes_and_data_are_all_right():
 def test_a_peer_that_never_arrives_ends_in_an_error():
     script = """if True:
         import torch
-        from kimi_k3_vl.ops.gather import gather
-        from kimi_k3_vl.ops.mailbox import Inbox, fill_sentinel
+        from kimi_k3_vl.ops.comm.gather import gather
+        from kimi_k3_vl.ops.comm.lamport import Inbox, fill_sentinel
         parts = fill_sentinel(torch.empty(1, 16, 4, device="cuda"))
         parts[:, :15] = 1
         gather(Inbox(parts, polled=True)).cpu()

@@ -61,7 +61,9 @@ def test_a_bad_variable_is_named(with_variables, name, value):
 @pytest.mark.parametrize("rows", ROWS)
 def test_every_form_keeps_the_same_prefix_and_follows_the_formula(with_variables, rows, device):
     hidden, generator = 7168, torch.Generator().manual_seed(rows)
-    config = types.SimpleNamespace(num_attn_res_blocks=3, hidden_size=hidden, eps=1e-5)
+    config = types.SimpleNamespace(
+        num_attn_res_blocks=3, attn_res_block_size=1, hidden_size=hidden, eps=1e-5
+    )
     embedded, *outputs = torch.randn(6, rows, hidden, generator=generator).bfloat16().to(device)
     query, norm = torch.randn(2, hidden, generator=generator).to(device)
     blends = [AttnResNorm(query / 85, norm.bfloat16(), opens_block=i % 2 == 1) for i in range(5)]

@@ -1,6 +1,7 @@
 """Prompts and mixed steps, padded to their buckets and replayed in pieces on a GPU."""
 
 import pytest
+import torch
 
 from kimi_k3_vl import LLM, SamplingParams
 from kimi_k3_vl.ops.core import build
@@ -39,6 +40,19 @@ def test_any_chunking_is_within_the_oracles_limits_and_padding_touches_no_state(
     assert worker.steps["prefill"] == eager
     oracle.assert_rows_within(logits[0], AFTER[end - 1], 0.03)
     support.assert_only_written(worker, 2)
+
+
+def test_in_loopback_padding_rows_stay_finite_on_memory_full_of_nan():
+    """Loopback adds a long step's padding rows to its real ones."""
+    options = support.target_options("tp16_moetp4ep4") | support.SMALL_CACHE
+    options |= {"loopback": True, "cuda_graph_config": {"batch_sizes": [1], "num_tokens": [192]}}
+    poison = torch.full((1 << 26,), torch.nan, device="cuda")
+    del poison
+    with LLM(oracle.checkpoint(CASE), **options) as llm:
+        for length in (140, 9):
+            reply = llm.generate(LONG[:length], support.greedy(2)).outputs[0]
+            assert reply.generation_logits.isfinite().all()
+        assert llm.engine.worker.steps["prefill_graph"] == 2
 
 
 def test_mixed_steps_and_a_hit_are_within_the_oracles_limits_and_load_nothing(llm, monkeypatch):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 # NCCL's watchdog thread makes CUDA calls that the default mode would reject.
 CAPTURE_MODE = "thread_local"
@@ -19,10 +20,18 @@ class Graphs:
     def __init__(self, barrier: Callable[[], None]) -> None:
         self._barrier = barrier
         self._captured: dict[Hashable, dict[int, list[tuple[Any, Any]]]] = {}
+        self._static: dict[Hashable, Tensor] = {}
         self.stream, self.pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
     def sizes(self, kind: Hashable) -> list[int]:
         return sorted(self._captured.get(kind, ()))
+
+    def static_rows(self, key: Hashable, like: Tensor, width: int) -> Tensor:
+        """A buffer outside the graphs' pool. The first call for a key must ask for the most
+        rows."""
+        if key not in self._static:
+            self._static[key] = like.new_zeros(len(like), width)
+        return self._static[key][: len(like)]
 
     def warm_up(self, work: Callable[[], Iterator[Any]]) -> int:
         """Runs the work once on the capturing stream, since whatever is set up on first use must

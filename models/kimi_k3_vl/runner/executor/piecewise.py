@@ -42,10 +42,13 @@ class PiecewiseGraph:
             self._pieces[-1].capture_begin(graphs.pool, capture_error_mode=CAPTURE_MODE)
 
         def cut(attention: Attention, cache: KdaCache | MlaCache, *inputs: Tensor) -> Tensor:
-            out = inputs[0].new_empty(len(inputs[0]), attention.out_proj.shape[1])
             self._pieces[-1].capture_end()
+            # Attention leaves padding rows as they were, and loopback sums them with real rows. So
+            # all layers and buckets share one buffer for each width, which starts as zeros.
+            (rank, layer), width = places[id(cache)], attention.out_proj.shape[1]
+            out = graphs.static_rows((rank, width), inputs[0], width)
             borrowed = list(map(_borrow, inputs))
-            self._breaks.append(_Break(attention, *places[id(cache)], borrowed, _borrow(out)))
+            self._breaks.append(_Break(attention, rank, layer, borrowed, out))
             begin()
             return out
 
