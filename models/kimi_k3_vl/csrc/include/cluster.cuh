@@ -1,4 +1,4 @@
-// Passing values between the blocks of a cluster, and sums over a row that a cluster shares.
+// The mbarrier, stores to distributed shared memory, and reductions over a thread block cluster.
 #pragma once
 
 #include "common.cuh"
@@ -7,14 +7,15 @@ __device__ inline uint32_t shared_address(const void* place) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(place));
 }
 
-// Comes between a stage's reads and the bulk copy that overwrites it. A barrier alone lets a warp
-// pass with a read still queued, which the copy engine can overtake. racecheck does not see that.
+// This proxy fence must come between a stage's reads and the bulk copy that overwrites it. A
+// barrier alone lets a warp pass with a read still queued, which the copy engine can overtake.
+// racecheck does not see that.
 __device__ inline void fence_refill() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // An mbarrier that completes a phase when the bytes that one thread announced have landed. A
-// store to another block rings it without the fence that a cluster barrier would cost.
+// store to another block signals it without the fence that a cluster barrier would cost.
 struct MBarrier {
   uint64_t state;
 
@@ -40,7 +41,7 @@ struct MBarrier {
         : "memory");
   }
 
-  // Stores into `block`'s copy of `place`, and rings its copy of this mbarrier.
+  // Stores into `block`'s copy of `place`, and signals its copy of this mbarrier.
   __device__ void send(int block, float* place, float x) {
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
                      in_block(place, block)),
@@ -86,12 +87,13 @@ __device__ inline void init_barriers(MBarrier (&barriers)[kCount]) {
   }
 }
 
-// A row of bf16 with one 16-byte vector a thread, over one cluster. Rows lie along the grid's y.
+// Sums over a row of bf16 that one cluster holds, with a 16-byte vector in each thread. The rows
+// lie along the grid's y.
 class ClusterReduce {
  public:
   static constexpr int kMaxCluster = 8, kMaxWidth = 16384, kMaxQuads = 2;
 
-  // The fewest threads a block with which `blocks` blocks cover `width`, or else 1,024.
+  // Takes the smallest blocks of which `blocks` cover `width`, up to 1,024 threads each.
   static Grid grid(int width, int rows, int blocks = kMaxCluster) {
     REQUIRE(width % 8 == 0 && width <= kMaxWidth) << "a row of " << width << " is not supported";
     const int warps = ceil_div(width, 8 * 32), each = std::min(32, ceil_div(warps, blocks));
@@ -110,7 +112,7 @@ class ClusterReduce {
     barriers_ = barriers;
   }
 
-  // Every thread gets the team's sums, with the same bits. Rounds alternate between two buffers:
+  // Every thread gets the row's sums, with the same bits. Rounds alternate between two buffers:
   // a warp sends round n + 2 only after all warps have sent n + 1, and so have read n.
   template <int kQuads>
   __device__ void sum(float4 (&values)[kQuads]) {

@@ -2,12 +2,12 @@
 //
 // Kernels overlap through programmatic dependent launch. One may start as soon as every block of
 // its predecessor has called `pdl_launch_dependents`, and `pdl_wait` then blocks until that
-// predecessor has ended. Every kernel awaits before it ends, so all earlier ones have ended too.
+// predecessor has ended. Every kernel waits before it ends, so all earlier ones have ended too.
 //
-// Before awaiting, a kernel writes no tensor from torch's allocator, whose memory may be what the
+// Before `pdl_wait`, a kernel writes no tensor from torch's allocator, whose memory may be what the
 // predecessor still reads. It may read weights, the batch's metadata and earlier steps' caches.
-// The residual update also reads its own earlier results: between two updates, some launch releases
-// only after awaiting.
+// The residual update also reads its own earlier results, so between two updates some launch must
+// call `pdl_launch_dependents` only after its `pdl_wait`.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -116,7 +116,7 @@ __device__ inline void pdl_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
-// Volatile, so that the compiler keeps a load on its side of `pdl_wait`.
+// It is volatile, so that the compiler keeps a load on its side of `pdl_wait`.
 __device__ inline uint4 load16(const void* place) {
   uint4 v;
   asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -187,7 +187,7 @@ struct Float8 {
   }
 };
 
-// Over each aligned run of `kLanes` lanes. All of them get the same bits.
+// Sums over each aligned run of `kLanes` lanes. All of them get the same bits.
 template <int kLanes = 32>
 __device__ inline float lane_sum(float x) {
   for (int step = kLanes / 2; step; step /= 2) x += __shfl_xor_sync(kWholeWarp, x, step);
@@ -218,7 +218,7 @@ struct Situ {
   }
 
   __device__ static float limited(float x, float limit) {
-    float y;  // good to 2^-11, a quarter of the rounding that follows
+    float y;  // It is good to 2^-11, a quarter of the rounding that follows.
     asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(__fdividef(x, limit)));
     return limit * y;
   }

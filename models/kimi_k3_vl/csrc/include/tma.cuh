@@ -1,4 +1,4 @@
-// Copying a box of a stack of matrices into shared memory, in one instruction.
+// The tensor memory accelerator (TMA) copies a box of a stack of matrices into shared memory.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -25,8 +25,8 @@ inline CUtensorMap make_tensor_map(const View<uint8_t, 4>& stack, int rows, int 
   return map;
 }
 
-// The box leaves L2 first. What lies outside the matrix is filled with zeros, and counts towards
-// the mbarrier's bytes.
+// The box is marked evict-first in L2. What lies outside the matrix is filled with zeros, and
+// counts towards the mbarrier's bytes.
 __device__ inline void tma_load(void* place, const CUtensorMap& map, int byte, int row, int matrix,
                                 MBarrier& barrier) {
   asm volatile(

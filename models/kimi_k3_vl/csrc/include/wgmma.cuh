@@ -1,4 +1,4 @@
-// Hopper's warpgroup products: 64 rows from registers, by 8 to 96 rows from shared memory.
+// Hopper's wgmma multiplies 64 rows in registers by 8 to 96 rows in shared memory.
 #pragma once
 
 #include "cluster.cuh"
@@ -9,16 +9,16 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
-// Tells the compiler that `x` is the same in all lanes, as what goes into a descriptor must be.
+// Tells the compiler that `x` is warp-uniform, which the inputs of a matrix descriptor must be.
 __device__ inline unsigned uniform(unsigned x) { return __shfl_sync(kWholeWarp, x, 0); }
 
-// Rows of 128 bytes, aligned to 1,024, in which row r keeps its vector v at place v ^ r % 8.
-// This is their descriptor's low word, to which every 16 bytes add 1.
+// Gives the low word of the matrix descriptor of rows in the 128-byte swizzle, in which row r keeps
+// its 16-byte vector v at place v ^ r % 8. `first` is aligned to 1,024, and every 16 bytes add 1.
 __device__ inline uint32_t swizzled_rows(const void* first) {
   return shared_address(first) >> 4 | 1 << 16;
 }
 
-// Keeps the compiler from moving a register's other uses into the span of a product.
+// Keeps the compiler from moving a register's other uses to where an asynchronous wgmma owns it.
 __device__ inline void pin(uint4& v) {
   asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)::"memory");
 }
@@ -67,7 +67,7 @@ __device__ inline void finish_wgmmas() {
 template <int kTiles>
 __device__ inline void wgmma(float4 (&c)[kTiles], uint4 a, uint32_t b) {
   const uint64_t descriptor =
-      b | 64ull << 32 | 1ull << 62;  // the stride of 8 rows, and the swizzle
+      b | 64ull << 32 | 1ull << 62;  // This adds the stride of 8 rows, and the swizzle.
   WGMMA(8, "{%4, %5, %6, %7}, %8")
   WGMMA(16, "{%8, %9, %10, %11}, %12")
   WGMMA(24, "{%12, %13, %14, %15}, %16")

@@ -20,7 +20,7 @@ struct Shared {
   MBarrier barriers[kPasses];
 };
 
-// 8 lanes share a value row. Leaves the outputs and the innovations.
+// Runs the recurrence, with 8 lanes to a value row. It leaves the outputs and the innovations.
 __device__ void recur(float4 (&state)[4], Shared& shared, int base) {
   const int row = threadIdx.x / 8, key = threadIdx.x % 8;
 #pragma unroll
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
   const int base = blockIdx.x * kRows, first = head * kDim, slot = *a.slots.at(request);
 
   float4 state[4];
-  uint4 f_b[4][4];  // of the channels 32 warp + 8 j + g
+  uint4 f_b[4][4];  // These are for the channels 32 warp + 8 j + g.
   float dt_bias[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
 #pragma unroll
     for (int j = 0; j < 4; ++j) f_b[i][j] = load16(a.f_b.at(channel, 8 * t + 32 * j));
   }
-  float4 taps[3], windows[3];  // of this thread's channel of q, k and v
+  float4 taps[3], windows[3];  // These are for this thread's channel of q, k and v.
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
     const bf16* history = a.windows.at(slot, i * width + first + thread);
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
     if (thread % kRows == 0) shared.beta[own_token] = sigmoid(raw_beta);
     __syncthreads();
 
-    // 8 lanes share the length of one token's q or k.
+    // Eight lanes compute the L2 norm of one token's q or k.
     const float* vector = shared.mixed[thread / 64][thread / 8 % kTokens];
     float length = 0;
 #pragma unroll

@@ -1,25 +1,30 @@
-// The experts' two products for many tokens, from the packed weights that decode reads.
+// The grouped GEMM of a long step's experts: gate and up with SiTU, or down. It reads the packed
+// MXFP4 weights that decode reads.
 //
-// An item is 384 rows of one expert by up to 96 of its pairs. Each SM takes every n-th item. One
-// warpgroup gathers 64 columns a stage; three decode their rows into registers and multiply. The
-// pairs are the instruction's narrow side, so an expert with 18 of them pays for 24.
+// The kernel is persistent and warp-specialized. A work item is 384 rows of one expert by a run of
+// up to 96 of its (token, choice) pairs, and each SM takes every n-th item. A producer warpgroup
+// loads 64 columns a stage: the weights by TMA, and the pairs' rows by a cp.async gather. Three
+// consumer warpgroups dequantize their rows into registers and multiply. The weights are the
+// instruction's A operand and the pairs its N side, so an expert with 18 pairs pays for 24.
 #include "interleave.cuh"
 #include "mma.cuh"
 #include "pipeline.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
 
+// A consumer has 152 registers, of which the sums take one for each pair. The stages fill 198 KiB.
 constexpr int kWarps = 12, kLoaders = 128, kThreads = 32 * kWarps + kLoaders;
 constexpr int kStages = 8, kPairs = 96, kUnitBytes = 544;
 
 struct Arguments {
-  CUtensorMap tensor_map;  // of `weights`, a stage each
-  View<bf16, 2> x, out;    // a row of `out` for each pair, and one of `x` for each `pairs_a_row`
+  CUtensorMap tensor_map;  // Its box is one stage of `weights`.
+  View<bf16, 2> x, out;    // `out` has a row for each pair, and `x` one for each `pairs_a_row`.
   View<uint8_t, 4> weights;
   View<int, 2> runs, pairs;
   int pairs_a_row;
   Situ situ;
-  // As factors that the compiler cannot see, left shifts move off the busy logic unit.
+  // Multiplying by factors that the compiler cannot see moves left shifts from the busy logic unit
+  // to the multiplier.
   uint32_t shift4 = 1 << 4, shift6 = 1 << 6, shift7 = 1 << 7;
 };
 
@@ -32,11 +37,11 @@ struct Shared {
 
 struct Item {
   const int* pairs;
-  int count, expert, first_warp;  // the last counts runs of 32 rows
+  int count, expert, first_warp;  // `first_warp` is the item's first row divided by 32.
 };
 
-// Blocks take items in rounds. The first round runs the other way, so that whoever had the widest
-// run gets the narrowest of each later one.
+// Runs are sorted by width. Every round of items after the first goes through the blocks backwards,
+// so the block with the widest first item gets the narrowest later ones.
 template <class Visit>
 __device__ void for_own_items(const Arguments& a, int warps, Visit visit) {
   const int across = ceil_div(warps, kWarps), items = *a.runs.at(0) * across;
@@ -53,8 +58,9 @@ __device__ void for_own_items(const Arguments& a, int warps, Visit visit) {
   }
 }
 
-// A stage's loop must stay short: one warp runs it, and it sets the pace of a narrow item. Such an
-// item gets a loop with fewer `kRows` a thread. Whatever lies past the matrix arrives as zeros.
+// The producers loop over an item's stages, and a thread copies 16 bytes of `kRows` rows in each.
+// This sets the pace of a narrow item, so such an item gets a loop with fewer rows. Columns past
+// the end of the matrix arrive as zeros.
 template <bool kUp, int kRows = kPairs / 16>
 __device__ void load(const Arguments& a, Shared& shared, const Item& item, unsigned& turn) {
   constexpr int kFewer = kRows > 3 ? 3 : kRows - 1;
@@ -95,7 +101,7 @@ __device__ void load(const Arguments& a, Shared& shared, const Item& item, unsig
   }
 }
 
-// A lane's part of a unit.
+// This is a lane's part of a unit of `ops/moe/mxfp4.py`.
 struct Unit {
   uint4 codes;
   uint32_t scales;
@@ -105,8 +111,9 @@ struct Unit {
         scales(reinterpret_cast<const uint32_t*>(place + 512)[threadIdx.x % 32 / 4]) {}
 };
 
-// One fragment of a unit: 16 rows by a block. The masks of `dsl_mxfp4.py` give a code times 2^-126,
-// and a scale is made 2^100 too large.
+// Dequantizes one fragment of a unit, 16 rows by a block of 32, into two A operands. The masks of
+// `dsl/mxfp4.py` give a code times 2^-126, and adding 100 (0x64) to each E8M0 byte makes the scale
+// 2^100 too large. What is left is `kPostscale`.
 __device__ void decode(const Arguments& a, const Unit& unit, int fragment, uint4 (&operands)[2]) {
   const uint2 codes =
       fragment ? uint2{unit.codes.z, unit.codes.w} : uint2{unit.codes.x, unit.codes.y};
@@ -128,12 +135,12 @@ __device__ void decode(const Arguments& a, const Unit& unit, int fragment, uint4
   }
 }
 
-// `kBlocks` of a stage's two blocks, from `first` on.
+// Multiplies `kBlocks` of a stage's two blocks of 32 columns, from `first` on.
 template <bool kUp, bool kWgmma, int kBlocks, int kTiles>
 __device__ void multiply(const Arguments& a, Shared& shared, int stage, int first,
                          float4 (&sums)[2][kTiles]) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  uint4 operands[kBlocks][2][2];  // a block, 16 rows, 16 columns
+  uint4 operands[kBlocks][2][2];  // [block][half of the rows][half of the columns]
   for (int i = 0; i < 2 * kBlocks; ++i) {
     const int block = first + i / 2, half = i % 2;
     decode(a, shared.units[stage][2 * warp + (kUp ? half : block)], kUp ? block : half,
@@ -174,7 +181,7 @@ __device__ void compute(const Arguments& a, Shared& shared, const Item& item, in
   float4 sums[2][kTiles] = {};
   for (int left = a.x.size[1]; left > 0; left -= 64, ++turn) {
     shared.pipeline.wait(turn);  // The copies have landed, so `wgmma` needs no proxy fence.
-    constexpr int kBlocks = kTiles < 12 ? 2 : 1;  // as registers allow
+    constexpr int kBlocks = kTiles < 12 ? 2 : 1;  // The widest items have registers for one.
 #pragma unroll
     for (int block = 0; block < 2; block += kBlocks) {
       multiply<kUp, kWgmma, kBlocks>(a, shared, turn % kStages, block, sums);

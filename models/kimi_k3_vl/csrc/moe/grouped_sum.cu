@@ -16,7 +16,7 @@ __global__ void grouped_sum_kernel(const Arguments a) {
   const bool active = column < a.out.size[1], chosen = lane < a.ids.size[1];
   const float weight = chosen ? kPostscale * *a.weights.at(token, lane) : 0;
   const unsigned expert = chosen ? *a.ids.at(token, lane) - a.first_local : ~0u;
-  pdl_wait();  // The choices are older than it.
+  pdl_wait();  // The choices were complete before the predecessor began.
   pdl_launch_dependents();
   Float8 total;
   for (unsigned left = __ballot_sync(kWholeWarp, expert < a.locals); left;) {

@@ -7,7 +7,7 @@
 
 #include "common.cuh"
 
-// Float4 neighbouring lanes hold a block. This is its own inverse.
+// Four neighbouring lanes hold a block. The transposition is its own inverse.
 __device__ inline uint4 interleaved(uint4 v) {
   auto trade = [](uint32_t& low, uint32_t& high, int distance) {
     const bool upper = threadIdx.x & distance;
@@ -25,7 +25,7 @@ __device__ inline uint4 interleaved(uint4 v) {
 // The weights are decoded this much too small, which leaves room for scales up to 2^27.
 constexpr float kPostscale = 1 << 26;
 
-// A thread for each 16 bytes of a row, with tokens along x.
+// Gives a thread to each 16 bytes of a row, with the tokens along x.
 inline Grid row_grid(int tokens, int width) {
   REQUIRE(width % 32 == 0) << "a row must be whole blocks of 32";
   const int warps = ceil_div(width, 8 * 32), blocks = ceil_div(warps, 8);

@@ -1,3 +1,4 @@
+// Sums the routed latent over the ranks and normalises it, and activates the shared expert.
 #include "cluster.cuh"
 #include "lamport.cuh"
 
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(256, 2) latent_norm_kernel(const Arguments a) 
 
 namespace many_rows {
 
-// A warp for each row, which has been reduced. A cluster only shortens the wait for a few.
+// A long step's rows are already reduced, and a warp takes each. A cluster only helps with a few.
 __global__ void __launch_bounds__(128) latent_norm_kernel(const Arguments a) {
   const int token = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
   const int latent = 8 * a.inbox.vectors(), share = a.norm.size[0], width = a.shared.size[1] / 2;

@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(256) embed_norm_kernel(const Arguments a) {
   const int hidden = a.norm.size[0];
   const bool active = reduce.column < hidden;
   const uint4 weight = active ? load16(a.norm.at(reduce.column)) : uint4{};
-  // The step's first launch: later ones may read the batch's metadata without waiting.
+  // This is the step's first launch, so later ones may read the batch's metadata without waiting.
   pdl_wait();
   pdl_launch_dependents();
   for (int token = blockIdx.y; token < a.ids.size[0]; token += gridDim.y) {

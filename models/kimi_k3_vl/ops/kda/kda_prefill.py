@@ -14,8 +14,8 @@ from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.kda.kda_decode import KdaCore, kda_decode, require_slots
 
-_CHUNK, _CHUNK_BYTES, _REQUESTS_AT_ONCE = 16, 20224, 64  # as in `csrc/kda/kda_chunk.cuh`
-MAX_SNAPSHOTS = 2  # of one request in one call
+_CHUNK, _CHUNK_BYTES, _REQUESTS_AT_ONCE = 16, 20224, 64  # See `csrc/kda/kda_chunk.cuh`.
+MAX_SNAPSHOTS = 2  # One request takes at most this many in a call.
 
 
 class Span(NamedTuple):

@@ -92,7 +92,7 @@ def weighted_sum(routing: Routing, weights: Experts, clamps: tuple[float, float]
     for experts in used.split(at_once) if len(used) else ():
         chosen = ids == experts[:, None, None]  # [experts, tokens, top_k]
         routed, weight = chosen.any(-1), routing.weights.where(chosen, 0).sum(-1)
-        # Each expert's own tokens first, then enough others to fill the batch.
+        # Each expert takes its own tokens first, and then enough others to fill the batch.
         tokens = routed.byte().argsort(1, descending=True)[:, : int(routed.sum(1).max())]
         gate_up, down = weights.matrices(experts)
         gate, up = (latent[tokens].float()[:, None] @ gate_up.mT).unbind(1)

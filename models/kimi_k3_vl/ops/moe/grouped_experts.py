@@ -10,7 +10,7 @@ from kimi_k3_vl.ops.moe.experts import example_experts, weighted_sum
 from kimi_k3_vl.ops.moe.mxfp4 import Experts
 from kimi_k3_vl.ops.moe.select_experts import Routing
 
-_LONGEST_RUN = 96  # `kPairs` of the product
+_LONGEST_RUN = 96  # This is `kPairs` of `csrc/moe/grouped_gemm.cu`.
 _SMALL = {"width": 224, "count": 32, "local": range(8, 16), "latent": 1920}
 
 
