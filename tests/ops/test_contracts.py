@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from kimi_k3_vl.ops.core.check import cell_arguments, validating
+from kimi_k3_vl.ops.core.check import cell_arguments
 from kimi_k3_vl.ops.gemm.gemv import gemv
 from kimi_k3_vl.ops.kda.kda_decode import kda_decode
 from kimi_k3_vl.ops.mla.mla_decode import mla_decode
 from kimi_k3_vl.ops.moe import mxfp4
 from kimi_k3_vl.ops.norm.embed_norm import embed_norm
+from tests.ops.modes import validating
 
 CPU = torch.device("cpu")
 

@@ -10,13 +10,13 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.config.deployment import Deployment, Mapping
 from kimi_k3_vl.config.model import ModelConfig
-from kimi_k3_vl.ops.core.check import references
 from kimi_k3_vl.ops.core.launch import arch_of
 from kimi_k3_vl.ops.core.op import interposed
 from kimi_k3_vl.ops.moe.select_experts import select_experts
 from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
+from tests.ops.modes import references
 from tests.targets.support import Cluster
 
 REAL = ModelConfig.load(REAL_SIZE)

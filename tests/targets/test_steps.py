@@ -12,10 +12,10 @@ from kimi_k3_vl.config.deployment import Deployment, Mapping
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.distributed.backends.loopback import Loopback
 from kimi_k3_vl.errors import ConfigError
-from kimi_k3_vl.ops.core.check import validating
 from kimi_k3_vl.ops.core.op import interposed
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
+from tests.ops.modes import validating
 from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle, every_kind_of_step
 
 TARGETS = routing.TARGETS

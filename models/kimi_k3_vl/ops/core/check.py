@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,20 +11,7 @@ from torch import Tensor
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from kimi_k3_vl.ops.core.build import Kernel
 from kimi_k3_vl.ops.core.launch import recording
-from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, all_ops, interposed
-
-
-def references() -> AbstractContextManager[None]:
-    """Run every op as its reference, on any device."""
-    return interposed(lambda op, args, kwargs: op.reference(*args, **kwargs))
-
-
-def validating() -> AbstractContextManager[None]:
-    def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        op.is_valid(*args, **kwargs)
-        return op.run(*args, **kwargs)
-
-    return interposed(call)
+from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, all_ops
 
 
 def checked_call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

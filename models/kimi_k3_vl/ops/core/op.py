@@ -43,7 +43,7 @@ class RandomInputs:
 
 
 Interposer = Callable[["Op", tuple[Any, ...], dict[str, Any]], Any]
-_interposers: list[Interposer] = []  # process-wide, so that it reaches every in-process rank
+_interposers: list[Interposer] = []  # It is global, so that it reaches every in-process rank.
 
 
 class Op:
@@ -53,20 +53,18 @@ class Op:
     """
 
     CELLS: ClassVar[tuple[Cell, ...]]
-    ARCHS: ClassVar[tuple[str, ...]] = ("sm_90",)  # where the cells have really run
-    MUTATES: ClassVar[tuple[str, ...]] = ()  # the arguments that it writes, besides an inbox
+    ARCHS: ClassVar[tuple[str, ...]] = ("sm_90",)  # The cells have really run on these.
+    MUTATES: ClassVar[tuple[str, ...]] = ()  # It writes these arguments, besides an inbox.
     # Both sides round the same fp32 value once, so they differ by one ulp of the row's largest
     # element, and by another for each rounded intermediate that fell on the other side of a tie.
     ULPS: ClassVar[float] = 4
     RMS_ULPS: ClassVar[float] = 1
-    note: ClassVar[str] = ""  # whatever cannot be executed
 
     launch: Callable[..., Any]
-    reference: Callable[..., Any]  # plain torch with fp32 accumulation
-    is_valid: Callable[..., None]  # raises on what the kernel accepts but answers wrongly
-    example: Callable[
-        ..., dict[str, Any]
-    ]  # a `RandomInputs` and a cell's spec -> the call's keywords
+    reference: Callable[..., Any]  # It is plain torch, with fp32 accumulation.
+    is_valid: Callable[..., None]  # It raises on what the kernel accepts but answers wrongly.
+    # This turns a `RandomInputs` and a cell's spec into the keywords of a call.
+    example: Callable[..., dict[str, Any]]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _interposers:

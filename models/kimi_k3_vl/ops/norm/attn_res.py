@@ -24,13 +24,11 @@ class AttnRes(Op):
     """Writes `prefix + Σ inbox` to `updated`, which may be `prefix`, and returns the softmax blend
     of `block_residuals` [n, tokens, hidden] and that sum, normalised if there is a `norm`.
 
-    Each row has its own cluster of blocks, or with `persistent` each SM loops over rows.
+    Each row has its own cluster of blocks, or with `persistent` each block loops over rows. With
+    a polled inbox, it reads `block_residuals` and `prefix` before its predecessor ends.
     """
 
     MUTATES = ("updated", "tap")
-    note = (
-        "With a polled inbox, it reads `block_residuals` and `prefix` before its predecessor ends."
-    )
     CELLS = (
         Cell("the real step's last block", tokens=1, hidden=7168, ranks=16, block_residuals=8),
         Cell("a new block", tokens=8, hidden=7168, ranks=16, block_residuals=1, prefix=False),
