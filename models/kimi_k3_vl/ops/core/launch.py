@@ -29,8 +29,14 @@ def multiprocessors(device: torch.device) -> int:
 def run(kernel: Kernel, device: torch.device, *arguments: Any) -> None:
     for recording in _recordings:
         recording.append(kernel)
-    if device.type != "meta":
-        load(kernel, arch_of(device))(*arguments)
+    if device.type == "meta":
+        return
+    function = load(kernel, arch_of(device))
+    try:
+        function(*arguments)
+    except ValueError as error:
+        # The commands take a ValueError for the user's mistake, and print no traceback.
+        raise RuntimeError(f"the kernel {kernel.name} refused its arguments: {error}") from error
 
 
 def run_cuda(name: str, device: torch.device, *arguments: Any) -> None:
