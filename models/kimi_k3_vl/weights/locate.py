@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kimi_k3_vl.config.environment import cache_folder
 from kimi_k3_vl.config.model import read_json
+from kimi_k3_vl.config.scratch import clear_scratch, scratch_for
 from kimi_k3_vl.errors import ConfigError
 
 DEMO = "demo"
@@ -107,6 +108,7 @@ def _demo() -> Path:
     sources = [*sorted(STORED.iterdir()), Path(__file__).with_name("narrow.py")]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     folder = cache_folder() / "models" / digest[:16] / DEMO
+    clear_scratch(cache_folder())
     if not folder.exists():
         try:
             _expand(folder)
@@ -120,13 +122,9 @@ def _demo() -> Path:
 
 def _expand(folder: Path) -> None:
     """The folder appears whole or not at all, however many processes start at once."""
-    from filelock import FileLock
-
     from kimi_k3_vl.weights.narrow import publish
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
+    with scratch_for(folder) as scratch:
         if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                publish(STORED, Path(scratch, DEMO))
-                Path(scratch, DEMO).rename(folder)
+            publish(STORED, scratch / DEMO)
+            (scratch / DEMO).rename(folder)

@@ -1,18 +1,23 @@
 """The kernel cache, and the dry run that fills it."""
 
+import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
+import torch
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
+from kimi_k3_vl.cli import build as build_command
 from kimi_k3_vl.cli.main import main
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.dry_run import kernels_of
-from kimi_k3_vl.ops.core import build
+from kimi_k3_vl.ops.core import build, launch, self_check
 from kimi_k3_vl.ops.core.check import cell_kernels
 from tests import oracle
 
@@ -56,6 +61,98 @@ def test_a_miss_builds_once_and_a_hit_needs_neither_compiler():
         f"import os; os.environ['PATH'] = ''; assert callable(load({KERNEL!r}, 'sm_90'))"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("versions", "hit"),
+    [
+        (("0.1.6", "4.6.1"), True),
+        (("0.1.7", "4.6.1"), False),
+        (("0.1.6", "4.9.0"), False),
+        (("0.1.6", None), True),
+        (("0.1.7", None), False),
+    ],
+)
+def test_an_upgrade_builds_anew_but_a_machine_without_the_dsl_takes_its_builds(
+    versions, hit, monkeypatch
+):
+    monkeypatch.setattr(build, "versions", lambda: ("0.1.6", "4.6.1"))
+    (built := build.library_path(KERNEL, "sm_90")).parent.mkdir()
+    built.touch()
+    monkeypatch.setattr(build, "versions", lambda: versions)
+    assert build.library_path(KERNEL, "sm_90").exists() == hit
+
+
+@pytest.mark.parametrize(
+    ("name", "edited"),
+    [
+        ("kda_scan", "kda/kda_step.cuh"),
+        ("kda_scan", "include/common.cuh"),
+        ("experts_up", "moe/experts_up.py"),
+        ("experts_up", "dsl/ptx.py"),
+    ],
+)
+def test_an_edit_in_any_folder_changes_the_key_and_the_self_checks_digest(
+    name, edited, tmp_path, monkeypatch
+):
+    def keys():
+        for cached in (build.kernel_sources, build._source_digest, self_check._sources_digest):
+            cached.cache_clear()
+        return build.library_path(build.Kernel(name), "sm_90"), self_check._sources_digest()
+
+    sources = shutil.copytree(build.SOURCES, tmp_path / "csrc")
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "SOURCES", sources)
+        patch.setattr(build, "_INCLUDE", sources / "include")
+        before = keys()
+        with open(sources / edited, "a") as file:
+            file.write("\n")
+        after = keys()
+    keys()
+    assert before[0] != after[0] and before[1] != after[1]
+
+
+def test_a_later_start_clears_what_a_killed_one_left_and_nothing_of_a_living_one(
+    tmp_path, monkeypatch
+):
+    (nvcc := tmp_path / "nvcc").write_text('#!/bin/sh\ntouch "$TMPDIR/begun"; exec sleep 60\n')
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    script = "from kimi_k3_vl.ops.core.build import *; build([Kernel('situ')], 'sm_90')"
+    builder = subprocess.Popen([sys.executable, "-c", script], start_new_session=True)
+
+    def left():
+        return list(tmp_path.glob("sm_90/*/begun"))
+
+    def start():
+        assert main(["build", "--cells", "--sm", "9.0"]) == 0
+
+    monkeypatch.setattr(build_command, "cell_kernels", set)
+    try:
+        while not left():
+            assert builder.poll() is None
+            time.sleep(0.05)
+        start()
+        assert left()
+    finally:
+        os.killpg(builder.pid, signal.SIGKILL)
+        builder.wait()
+    assert left()
+    start()
+    assert not [path for path in (tmp_path / "sm_90").iterdir() if path.is_dir()]
+
+
+def test_a_kernel_that_refuses_its_arguments_is_not_blamed_on_the_user(monkeypatch):
+    def refuse(*_):
+        raise ValueError("axis 0 of out is 3, not 4")
+
+    monkeypatch.setattr(launch, "arch_of", lambda _: "sm_90")
+    monkeypatch.setattr(launch, "load", lambda *_: refuse)
+    monkeypatch.setattr(
+        build_command, "cell_kernels", lambda: launch.run(KERNEL, torch.device("cpu"))
+    )
+    with pytest.raises(RuntimeError, match="experts_down refused its arguments: axis 0 of out"):
+        main(["build", "--cells", "--sm", "9.0"])
 
 
 def test_a_miss_without_nvcc_says_what_to_do(monkeypatch, capsys):

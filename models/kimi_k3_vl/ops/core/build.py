@@ -1,5 +1,6 @@
-"""Builds kernels ahead of time, and keeps the libraries by source, parameters and architecture.
+"""Builds kernels ahead of time, and keeps the libraries in a cache.
 
+A library's name holds its source, constants and the versions of the packages that built it.
 A hit imports no `cutlass` and needs no compiler. A miss builds under a file lock, so ranks that
 share the folder build each kernel once.
 """
@@ -7,13 +8,13 @@ share the folder build each kernel once.
 import functools
 import hashlib
 import importlib
+import importlib.metadata
 import importlib.util
 import logging
 import os
 import re
 import shutil
 import subprocess
-import tempfile
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -21,11 +22,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from kimi_k3_vl import csrc
 from kimi_k3_vl.config.environment import cache_folder
 from kimi_k3_vl.config.requirements import GPU_ARCHS
+from kimi_k3_vl.config.scratch import clear_scratch, scratch_for
 
 SOURCES = Path(csrc.__file__).parent
 _INCLUDE = SOURCES / "include"
@@ -56,13 +56,21 @@ class Kernel:
 def library_path(kernel: Kernel, arch: str) -> Path:
     recipe = repr((kernel.constants, _NVCC_OPTIONS, _DSL_OPTIONS))
     key = hashlib.sha256(_source_digest(kernel.name) + recipe.encode())
-    return cache_folder() / arch / f"{kernel.name}-{key.hexdigest()[:16]}.so"
+    folder, (ffi, dsl) = cache_folder() / arch, versions()
+    stem = f"{kernel.name}-{key.hexdigest()[:16]}-ffi{ffi}"
+    if kernel_sources()[kernel.name].suffix == ".cu":
+        return folder / f"{stem}.so"
+    if dsl:
+        return folder / f"{stem}-dsl{dsl}.so"
+    # A machine without the DSL takes what any version of it built.
+    return max(folder.glob(f"{stem}-dsl*.so"), default=folder / f"{stem}-dsl.so")
 
 
 def build(kernels: Iterable[Kernel], arch: str) -> int:
     """Fill the cache. Returns how many kernels were not in it."""
     if arch not in GPU_ARCHS:
         raise BuildError(f"kernels build for {', '.join(GPU_ARCHS)}, not for {arch}")
+    clear_scratch(cache_folder())
     absent = [kernel for kernel in set(kernels) if not library_path(kernel, arch).exists()]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         builds = {pool.submit(_build, kernel, arch): kernel for kernel in absent}
@@ -90,6 +98,15 @@ def kernel_sources() -> dict[str, Path]:
     return {path.stem: path for path in sorted(files) if path.parent.name != "dsl"}
 
 
+@functools.cache
+def versions() -> tuple[str | None, ...]:
+    """The versions of TVM FFI and CuTe DSL, with None for one that is not installed."""
+    return tuple(
+        next((found.version for found in importlib.metadata.distributions(name=name)), None)
+        for name in ("apache-tvm-ffi", "nvidia-cutlass-dsl")
+    )
+
+
 def _with_headers(source: Path) -> set[Path]:
     """As the preprocessor does, this looks for a header beside the file before `include/`."""
     names = re.findall(r'^#include "(.+)"', source.read_text(), re.MULTILINE)
@@ -113,8 +130,7 @@ def _build(kernel: Kernel, arch: str) -> None:
             f"{path} is not built and nvcc is not on PATH: install the CUDA toolkit, or fill the "
             "cache on another machine with `kimi-k3 build`"
         )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=path.parent) as work:
+    with scratch_for(path) as work:
         if path.exists():
             return
         if (source := kernel_sources()[kernel.name]).suffix == ".cu":
@@ -125,13 +141,14 @@ def _build(kernel: Kernel, arch: str) -> None:
                 *(f"-I{folder}" for folder in (_INCLUDE, *libinfo.include_paths())),
             ]  # fmt: skip
         else:
-            inputs = _compile_dsl(kernel, arch, Path(work))
-        built = Path(work, path.name)
+            inputs = _compile_dsl(kernel, arch, work)
+        built = work / path.name
         command = [
             nvcc, "-shared", "-Xcompiler=-fPIC", "-Xlinker=-s", "-o", str(built), *inputs,
             f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi",
         ]  # fmt: skip
-        done = subprocess.run(command, capture_output=True, text=True)
+        environment = os.environ | {"TMPDIR": str(work)}  # This is for nvcc's intermediate files.
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
         if done.returncode:
             raise BuildError(f"nvcc failed on {kernel.name} for {arch}:\n{done.stderr}")
         built.replace(path)

@@ -120,7 +120,7 @@ def _remember(op: Op, device: torch.device, passed: bool) -> None:
 
 
 def _stamp(op: Op, device: torch.device) -> Path:
-    setting = repr((_gpu_name(device), torch.__version__, pdl())).encode()
+    setting = repr((_gpu_name(device), torch.__version__, build.versions(), pdl())).encode()
     key = hashlib.sha256(_sources_digest() + setting).hexdigest()[:16]
     return cache_folder() / arch_of(device) / "checked" / f"{op.name}-{key}"
 
