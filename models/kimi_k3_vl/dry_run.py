@@ -18,6 +18,7 @@ from kimi_k3_vl.ops.core import build
 from kimi_k3_vl.ops.core.launch import recording
 from kimi_k3_vl.ops.core.self_check import require_checked
 from kimi_k3_vl.ops.kda.kda_commit import kda_commit
+from kimi_k3_vl.ops.sampling.sample import sample
 from kimi_k3_vl.ops.spec.accept import accept
 from kimi_k3_vl.ops.spec.draft_paging import DraftCache, DraftRows
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
@@ -65,6 +66,7 @@ def kernels_of(
             _run_model(model, deployment)
         if deployment.drafter:
             _run_drafter(model, deployment)
+        sample(torch.empty(1, 1, device=_META), torch.empty(1, 5, device=_META))
     return frozenset(launched)
 
 

@@ -20,8 +20,10 @@ from kimi_k3_vl.distributed.backends.loopback import LoopbackRank
 from kimi_k3_vl.distributed.ranks import Channel
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.ops.core.launch import recording
-from kimi_k3_vl.runner.executor.last_stage import LastStage
+from kimi_k3_vl.runner.executor.last_stage import LastStage, Sampling
 from kimi_k3_vl.runner.executor.setup import Setup
+from kimi_k3_vl.runner.request import Request, SamplingParams
+from kimi_k3_vl.runner.sampling.sampler import choose, draws_ahead
 from kimi_k3_vl.runner.scheduler.output import SamplingMode, SchedulerOutput
 
 
@@ -64,8 +66,11 @@ class CycleBench(RankBench):
             stage, greedy = self._last_stage(shape, drafter)
             stage.capture()
             sampled = replace(greedy, mode=SamplingMode.SAMPLED)
+            request = Request([0], 1, 2, SamplingParams(top_p=0.95), frozenset(), "")
+            draws = [draws_ahead(request, row.end) for row in greedy.rows]
+            sampling = Sampling(lambda logits, _: choose(logits, []), draws)
             for name, plan in (("cycle_ms", greedy), ("sampled_ms", sampled)):
-                times[name] = timing.median_ms(partial(stage.execute, plan, None, None))
+                times[name] = timing.median_ms(partial(stage.execute, plan, None, sampling))
         return {
             "gpu": torch.cuda.get_device_name(),
             "target": self.model.name,

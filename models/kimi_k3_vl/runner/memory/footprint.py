@@ -16,7 +16,7 @@ from kimi_k3_vl.config.vision import VisionConfig
 _FP32 = 4
 _MXFP4_BLOCK_BYTES = MXFP4_GROUP // 2 + 1
 _GRAPH_BYTES_A_LAYER = 160 << 10  # The driver keeps this much for a layer's launches in one graph.
-_SAMPLER_COPIES = 16  # Sorting the logits and summing them in fp64 takes this many copies of them.
+_SAMPLER_COPIES = 6  # Gathering, masking, scoring and returning the logits take this many copies.
 _KDA_COPIES = (
     12  # A prefilled row's projections, operands and output are this many of its channels.
 )

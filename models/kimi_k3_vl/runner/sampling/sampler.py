@@ -13,25 +13,25 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.config.drafter import MOST_DRAFTS
 from kimi_k3_vl.errors import GenerationError
+from kimi_k3_vl.ops.sampling.sample import sample
 from kimi_k3_vl.runner.request import Logprobs, Request, SamplingParams, Token, TokenConstraint
 from kimi_k3_vl.runner.scheduler.output import SamplingMode
 from kimi_k3_vl.runner.transfer import Download, upload
 
 _GREEDY_BELOW = 1e-5
-_SCAN_BLOCK = 256
-_SETTINGS = 5  # `_settings` returns this many numbers.
+_GREEDY = (1.0, 1.0, 1.0, 0.0)  # These are the `_settings` that keep only the best token.
+_SETTINGS = len(_GREEDY)
 # A speculative step that is scheduled behind another may draw at any of this many positions.
 _RING = 2 * MOST_DRAFTS + 1
 DRAWS_WIDTH = _SETTINGS + _RING
 
 
 class SamplingRow(NamedTuple):
-    """A request as one row of logits finds it: as if `drafts` had been generated too."""
+    """The request behind one row of logits, and the draft tokens that come before that row."""
 
     request: Request
     drafts: Sequence[int] = ()
@@ -43,45 +43,39 @@ class SamplingRow(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplerOutput:
-    """On the device. `tokens` holds a valid id even for a failed row."""
+    """It is on the device. `tokens` holds a valid id even for a failed row."""
 
     tokens: Tensor
-    best: Tensor  # each row's largest logit, which is not finite if the row has a NaN
-    logits: Tensor | None = None  # fp32 [rows, vocab], unless they were never gathered
-    allowed: Tensor | None = None  # each row's largest logit after its adjustments
+    best: Tensor  # This is each row's largest logit, which is not finite if the row has a NaN.
+    logits: Tensor | None = None  # They are fp32 [rows, vocab], unless they were never gathered.
+    allowed: Tensor | None = None  # This is each row's largest logit after penalties and masks.
     errors: dict[int, GenerationError] = field(default_factory=dict)
 
 
 def choose(logits: Tensor, rows: Sequence[SamplingRow | None]) -> SamplerOutput:
-    """Leaves `logits` unchanged. A row without a turn is only checked to be finite."""
-    turns, errors = {row: turn for row, turn in enumerate(rows) if turn}, {}
+    """Leaves `logits` unchanged. A row without a request is only checked to be finite."""
+    active, errors = {index: row for index, row in enumerate(rows) if row}, {}
     scores, allowed = logits, None
     best, tokens = logits.max(dim=-1)
-    if adjusted := [row for row, turn in turns.items() if _is_adjusted(turn.request)]:
+    if adjusted := [index for index, row in active.items() if _is_adjusted(row.request)]:
         scores, forks = logits.clone(), dict[Request, TokenConstraint]()
-        for row in adjusted:
+        for index in adjusted:
             try:
-                _adjust(scores[row], turns[row])
-                _mask(scores[row], turns[row], forks)
+                _adjust(scores[index], active[index])
+                _mask(scores[index], active[index], forks)
             except GenerationError as error:
-                errors[row] = error
+                errors[index] = error
         allowed, tokens = scores.max(dim=-1)
-    if drawn := {row: turn for row, turn in turns.items() if not _is_greedy(turn.request.params)}:
-        index = upload(list(drawn), torch.int64, logits.device)
-        settings = [
-            [*_settings(turn.request.params), _uniform(turn.request, turn.position)]
-            for turn in drawn.values()
-        ]
-        shifted = (scores - (best if allowed is None else allowed)[:, None]).index_select(0, index)
-        sorts = any(_is_truncated(turn.request.params) for turn in drawn.values())
-        tokens.index_copy_(
-            0, index, _draw(shifted, upload(settings, torch.float64, logits.device), sorts)
-        )
+    if not all(_is_greedy(row.request.params) for row in active.values()):
+        settings: list[tuple[float, ...]] = [(*_GREEDY, 0.0)] * len(logits)
+        for index, row in active.items():
+            settings[index] = *_settings(row.request.params), _uniform(row.request, row.position)
+        tokens = sample(scores, upload(settings, torch.float64, logits.device))
     return SamplerOutput(tokens, best, logits, allowed, errors)
 
 
 def sampling_mode(requests: Sequence[Request]) -> SamplingMode:
-    """The quickest way that serves them all."""
+    """The cheapest mode in which a speculative step can sample for all these requests."""
     if any(map(_is_adjusted, requests)):
         return SamplingMode.GUIDED
     params = [request.params for request in requests]
@@ -104,10 +98,7 @@ def draw_ahead(logits: Tensor, draws: Tensor, starts: Tensor) -> SamplerOutput:
     positions = starts[:, None] + torch.arange(1, rows + 1, device=starts.device)
     uniforms = draws[:, _SETTINGS:].gather(1, positions % _RING)
     settings = torch.cat([draws[:, None, :_SETTINGS].expand(-1, rows, -1), uniforms[..., None]], 2)
-    best = logits.amax(-1)
-    return SamplerOutput(
-        _draw(logits - best[:, None], settings.flatten(0, 1), sorts=True), best, logits
-    )
+    return SamplerOutput(sample(logits, settings.flatten(0, 1)), logits.amax(-1), logits)
 
 
 def warm_up_sampler(vocab_size: int, device: torch.device) -> None:
@@ -120,7 +111,7 @@ def warm_up_sampler(vocab_size: int, device: torch.device) -> None:
 
 class AsyncOutput:
     """A step's results on their way to the host. Each of the first `contexts` requests has one
-    row. Each later one has `width` rows, of which `kept` says how many stand."""
+    row. Each later one has `width` rows, of which `kept` says how many were accepted."""
 
     def __init__(
         self, choice: SamplerOutput, requests: Sequence[Request | None], width: int = 1,
@@ -143,7 +134,7 @@ class AsyncOutput:
         self._kept: list[int] | None = None
 
     def results(self, index: int) -> Iterator[Token | GenerationError]:
-        """One request's. Waits for the device. Each token that is taken advances its constraint."""
+        """Waits for one request's tokens. Each that is taken advances its constraint."""
         if not self._host:
             tensors = zip(self._names, self._download.wait(), strict=True)
             self._host = {name: x if name == "logits" else x.tolist() for name, x in tensors}
@@ -197,10 +188,6 @@ def _is_greedy(params: SamplingParams) -> bool:
     return _temperature(params) < _GREEDY_BELOW
 
 
-def _is_truncated(params: SamplingParams) -> bool:
-    return (params.top_k or 0) > 0 or params.top_p not in (None, 1)
-
-
 def _is_adjusted(request: Request) -> bool:
     params = request.params
     penalties = params.repetition_penalty - 1, params.presence_penalty, params.frequency_penalty
@@ -209,9 +196,9 @@ def _is_adjusted(request: Request) -> bool:
     return any((*penalties, params.logit_bias, early, near and request.constraint))
 
 
-def _adjust(scores: Tensor, turn: SamplingRow) -> None:
+def _adjust(scores: Tensor, row: SamplingRow) -> None:
     """Applies penalties, bias and `min_tokens` to one row, in place."""
-    request, params = turn.request, turn.request.params
+    request, params = row.request, row.request.params
 
     def ids(values: Iterable[int]) -> Tensor:
         return upload(list(values), torch.int64, scores.device)
@@ -220,7 +207,7 @@ def _adjust(scores: Tensor, turn: SamplingRow) -> None:
         return upload(list(amounts), scores.dtype, scores.device)
 
     # The lists in `params` can be as long as the vocabulary, so each is uploaded once.
-    derived, reply = request.derived, [*request.tokens[request.prompt_len :], *turn.drafts]
+    derived, reply = request.derived, [*request.tokens[request.prompt_len :], *row.drafts]
     if (penalty := params.repetition_penalty) != 1:
         in_prompt = upload(request.distinct_prompt_ids, torch.int64, scores.device)
         seen = torch.cat([in_prompt, ids(set(reply))])  # A repeated id gets the same value twice.
@@ -240,13 +227,13 @@ def _adjust(scores: Tensor, turn: SamplingRow) -> None:
         scores.index_fill_(0, derived["ends"], -math.inf)
 
 
-def _mask(scores: Tensor, turn: SamplingRow, forks: dict[Request, TokenConstraint]) -> None:
-    """A request's rows come in order. One after a forbidden draft fails, but is never kept."""
-    if constraint := turn.request.constraint:
+def _mask(scores: Tensor, row: SamplingRow, forks: dict[Request, TokenConstraint]) -> None:
+    """A request's rows come in order. A row after a forbidden draft fails, but is never kept."""
+    if constraint := row.request.constraint:
         with _constraining():
-            if turn.drafts:
-                constraint = forks[turn.request] = forks.get(turn.request) or constraint.fork()
-                constraint.advance(turn.drafts[-1])
+            if row.drafts:
+                constraint = forks[row.request] = forks.get(row.request) or constraint.fork()
+                constraint.advance(row.drafts[-1])
             constraint.mask(scores)
 
 
@@ -255,37 +242,9 @@ def _uniform(request: Request, position: int) -> float:
 
 
 def _settings(params: SamplingParams) -> tuple[float, ...]:
-    """The temperature, top-k, top-p, min-p, and whether to draw from the sorted logits."""
+    """The temperature, top-k, top-p and min-p, as the `sample` op takes them."""
     if _is_greedy(params):
-        return 1, 1, 1, 0, True
+        return _GREEDY
     top_k = min(params.top_k, 2**31) if params.top_k and params.top_k > 0 else 2**31
     top_p = 1 if params.top_p is None else params.top_p
-    return _temperature(params), top_k, top_p, params.min_p or 0, _is_truncated(params)
-
-
-def _draw(scores: Tensor, settings: Tensor, sorts: bool) -> Tensor:
-    """Inverts the cumulative distribution that is left after min-p, top-k and then top-p.
-
-    Each row of `scores` has a maximum of zero. Without `sorts`, no row may be truncated.
-    """
-    size = scores.shape[1]
-    temperature, top_k, top_p, min_p, truncated, uniform = settings.T[..., None]
-    if sorts:
-        ordered, order = scores.sort(descending=True, stable=True)
-        scores = ordered.where(truncated > 0, scores)
-    weights = (scores / temperature).exp()
-    cumulative = _cumulative(weights.masked_fill_(weights < min_p, 0))
-    total = cumulative.gather(1, top_k.clamp(max=size).long() - 1)
-    if sorts:
-        last = torch.searchsorted(cumulative, total * top_p).clamp(max=size - 1)
-        total = cumulative.gather(1, last)
-    index = torch.searchsorted(cumulative, total * uniform, right=True).clamp(max=size - 1)
-    return (order.gather(1, index).where(truncated > 0, index) if sorts else index)[:, 0]
-
-
-def _cumulative(weights: Tensor) -> Tensor:
-    """Along each row, which is padded. In two levels, because a GPU scans a long row serially."""
-    padded = F.pad(weights, (0, -weights.shape[1] % _SCAN_BLOCK))
-    within = padded.unflatten(1, (-1, _SCAN_BLOCK)).cumsum(2)
-    before = F.pad(within[:, :, -1].cumsum(1), (1, 0))[:, :-1, None]
-    return (within + before).flatten(1)
+    return _temperature(params), top_k, top_p, params.min_p or 0
