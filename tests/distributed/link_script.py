@@ -20,13 +20,8 @@ os.environ |= {
 }
 
 
-def broken(fault, receiver):
+def broken(links, fault, receiver):
     """This rank's sends to `receiver` are corrupted, or never made."""
-    import torch
-
-    from kimi_k3_vl.distributed.backends import mpi, nccl
-
-    links = nccl.NcclLinks if torch.cuda.is_available() else mpi._MpiLinks
     working = links.send
 
     def send(self, x, channel, source, target):
@@ -54,10 +49,12 @@ def impatient(sender):
 
 def run(command, fault, sender, receiver):
     from kimi_k3_vl.cli.main import main
+    from kimi_k3_vl.distributed.backends import mpi, nccl
 
     with ExitStack() as stack:
         if sender == RANK:
-            stack.enter_context(broken(fault, receiver))
+            for links in nccl.NcclLinks, mpi._MpiLinks:
+                stack.enter_context(broken(links, fault, receiver))
         if fault == "drop" and receiver == RANK:
             stack.enter_context(impatient(sender))
         status = main(command.split())

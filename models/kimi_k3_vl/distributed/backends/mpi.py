@@ -106,6 +106,7 @@ class MpiRanks:
     def close(self) -> None:
         if self._nccl:
             nccl.stop()
+        self.world.release_sends()
         self._group.free()
         self.world.busy = False
 
@@ -141,11 +142,9 @@ class _MpiCommunicator:
 class _MpiLinks:
     def __init__(self, world: World, rank_of: Callable[[int], int]) -> None:
         self._world, self._rank_of = world, rank_of
-        self._sending: list[MPI.Request] = []  # A request keeps its buffer alive.
 
     def send(self, x: Tensor, channel: Channel, source: int, target: int) -> None:
-        self._sending.append(self._world.send_tensor(x, self._rank_of(target), channel))
-        self._sending = [request for request in self._sending if not request.Test()]
+        self._world.send_tensor(x, self._rank_of(target), channel)
 
     def receive(self, out: Tensor, channel: Channel, source: int, target: int) -> None:
         self._world.receive_tensor(out, self._rank_of(source), channel)

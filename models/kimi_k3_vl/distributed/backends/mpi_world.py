@@ -31,6 +31,7 @@ class Group:
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm, self.rank, self.size = comm, comm.rank, comm.size
         self.spin_seconds = 0.0
+        self._sending: list[MPI.Request] = []  # A request keeps its buffer alive.
 
     def broadcast(self, message: Any = None) -> Any:
         """The message of the group's first rank."""
@@ -53,8 +54,13 @@ class Group:
         self.wait(self._comm.Iallgather(mine.numpy(), everyone.numpy()))
         return everyone.view(x.dtype).view(self.size, *x.shape)
 
-    def send_tensor(self, x: Tensor, rank: int, tag: int) -> MPI.Request:
-        return self._comm.Isend(_as_bytes(x).numpy(), rank, tag)
+    def send_tensor(self, x: Tensor, rank: int, tag: int) -> None:
+        self._sending.append(self._comm.Isend(_as_bytes(x).numpy(), rank, tag))
+        self.release_sends()
+
+    def release_sends(self) -> None:
+        """Frees the requests of the sends that have left, which MPI wants before it ends."""
+        self._sending = [request for request in self._sending if not request.Test()]
 
     def receive_tensor(self, out: Tensor, rank: int, tag: int) -> None:
         data = torch.empty(out.nbytes, dtype=torch.uint8)
