@@ -2,4 +2,4 @@
 
 from pathlib import Path
 
-REAL_SIZE = Path(__file__).parent / "real_size"  # the published text model's dimensions
+REAL_SIZE = Path(__file__).parent / "real_size"  # It holds the published model's dimensions.

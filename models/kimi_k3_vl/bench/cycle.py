@@ -30,7 +30,7 @@ from kimi_k3_vl.runner.scheduler.output import SamplingMode, SchedulerOutput
 def drafters_for(
     directory: Path, target: str, config: ModelConfig, shapes: list[Shape]
 ) -> Iterator[DrafterConfig]:
-    """One for each shape, whose rows are the anchor and the drafts."""
+    """A drafter's config for each shape, whose rows are the bonus token and the drafts."""
     for shape in shapes:
         if shape.tokens < 2:
             raise ConfigError("--steps: a cycle has a token and its drafts, as in 1x8 or 8x8")

@@ -36,7 +36,8 @@ class Floor:
         self.flops_per_ms = 2 * 8192**3 / timing.median_ms(lambda: square @ square.T, 5)
 
     def ms(self, requests: int, tokens: int, context: int, experts: float) -> float:
-        """Counts the weights, the cache, and the states in and out; of arithmetic, the weights'."""
+        """The roofline. Its bytes are the weights, the pages, and the KDA states read and written.
+        Its FLOPs are those of the weights' products."""
         each = 2 * self._cache.slot_bytes + pages_for(context) * self._cache.page_bytes
         weights = self._head_bytes + self._dense_bytes + experts * self._expert_bytes
         return max(

@@ -22,7 +22,7 @@ class LinkResult:
     nbytes: int
     faults: list[str]
     seconds: float = 0  # A transfer takes this long on the slowest rank.
-    slowest: str = ""  # Of a send, this names the slowest pair.
+    slowest: str = ""  # For a send, this names the slowest pair of ranks.
 
 
 class LinkBench:
@@ -64,7 +64,7 @@ class LinkBench:
 
     def _seconds(self, trial: Trial) -> float:
         """Transfers run back to back. Those that a decode step replays are in a CUDA graph."""
-        # The count is even, so that two buffers which take turns do so across replays too.
+        # The count is even, so that double buffering also alternates from one replay to the next.
         repeats = (100 if trial.nbytes < 1 << 22 else 10) if self._own_gpus else 2
 
         def repeat() -> None:

@@ -123,8 +123,8 @@ class RankBench:
         return lambda: self._result(graph.replay(batch, {0: caches})[0], batch)
 
     def step(self, shape: Shape) -> Callable[[], Tensor]:
-        """Gives the logits, or before the last stage the planes that cross the boundary. A verify
-        step keeps all its rows, which is the most that it replays."""
+        """Gives the logits, or before the last stage the activations that it would send on. A
+        verify step accepts all its drafts, which is the worst case for `kda_commit`."""
         plan, capacity = self.plan(shape)
         batch = Inputs(capacity, self.spec.page_stride, self.device).load(plan)
         caches, incoming = self.caches(capacity), self.incoming(plan.num_tokens)

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import torch  # late, since `bench serve` shares this command and does not need it
+    import torch  # The import is deferred, since `bench serve` does not need torch.
 
     from kimi_k3_vl.bench.sites import measure_sites
     from kimi_k3_vl.bench.step import RankBench, Shape

@@ -54,7 +54,7 @@ class Client:
             self.model: str = json.loads(response.read())["data"][0]["id"]
 
     def complete(self, messages: list[Message], **fields: Any) -> dict[str, Any]:
-        """The whole response."""
+        """Sends a chat without streaming, and returns the response's body."""
         with self._send("/v1/chat/completions", self._body(messages, fields)) as response:
             reply = json.loads(response.read())
         details = (reply.get("usage") or {}).get("completion_tokens_details") or {}
@@ -64,7 +64,7 @@ class Client:
         return reply
 
     def take_acceptance_length(self) -> float | None:
-        """Over all cycles of the replies that `complete` got since the last call, if any."""
+        """The mean acceptance length of the replies since the last call, if any had drafts."""
         with self._lock:
             drafts, self._drafts = self._drafts, Counter()
         cycles = drafts["prediction_cycles"]
@@ -125,7 +125,7 @@ def _error_text(body: str) -> str:
 
 
 def _inline(message: Message) -> Message:
-    """With its images as data URLs."""
+    """Returns the message with its images as data URLs."""
 
     def part(source: dict[str, Any]) -> dict[str, Any]:
         if (image := source.get("image")) is None:

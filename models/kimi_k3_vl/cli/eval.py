@@ -15,7 +15,7 @@ from kimi_k3_vl.cli.client import Client, Message, add_server_arguments
 from kimi_k3_vl.demo import tasks
 
 _DEMO_SAMPLES = 200
-_DEMO_MAX_TOKENS = 96  # more than the longest right reply
+_DEMO_MAX_TOKENS = 96  # This is more than the longest right reply needs.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +76,7 @@ def find_faults(
     check: Callable[[Any], str | None], items: Sequence[Any], at_once: int
 ) -> list[str]:
     """What `check` says of each item that it finds wrong."""
-    with ThreadPool(at_once) as pool:  # unlike an executor's, its threads do not hold up Ctrl-C
+    with ThreadPool(at_once) as pool:  # Its threads are daemons, so they do not delay Ctrl-C.
         return [fault for fault in pool.imap(check, items) if fault]
 
 

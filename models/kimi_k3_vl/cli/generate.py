@@ -1,4 +1,4 @@
-"""`kimi-k3 generate`."""
+"""`kimi-k3 generate`: load a model, and answer the prompts on the command line."""
 
 import argparse
 import json
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     except ValidationError as error:
         first = error.errors()[0]
         raise RequestError(f"--{first['loc'][0]}: {first['msg']}") from None
-    # Imported late, so that --help and a mistyped option do not wait for torch.
+    # The import is deferred, so that --help and a mistyped option do not wait for torch.
     from kimi_k3_vl.runner.llm import LLM
 
     with LLM(args.model, **dict(options)) as llm:
@@ -104,7 +104,7 @@ def _print(reply: Any, as_json: bool, as_text: bool) -> None:
 
 
 def _read_image(path: Path) -> bytes:
-    """Checked here, since the weights take long to load."""
+    """Checks the image now, so that a bad one is refused before the weights load."""
     try:
         open_image(data := read_file(path))
     except ImageError as error:

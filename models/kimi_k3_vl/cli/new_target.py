@@ -7,7 +7,8 @@ from kimi_k3_vl.routing import TARGETS
 from kimi_k3_vl.tooling import new_target, sync
 from kimi_k3_vl.tooling.checkout import Checkout
 
-# Of the released model. A layout that does not divide them can still serve other checkpoints.
+# These sizes are the released model's. A layout that does not divide them can still serve other
+# checkpoints.
 _HEADS, _EXPERTS, _EXPERT_SLICES = 96, 896, 3072 // 32
 
 
@@ -44,5 +45,5 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _name(text: str) -> str:
-    """A shell's completion gives a target as a path."""
+    """Also takes a target's path, which is what a shell's completion gives."""
     return Path(text.strip()).name.lower()

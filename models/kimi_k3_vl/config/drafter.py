@@ -14,9 +14,9 @@ from kimi_k3_vl.config.schema import Count, Natural, Positive, Schema, only, ref
 from kimi_k3_vl.errors import ConfigError
 
 STREAM_VARIABLE = "KIMI_K3_AUX_ATTN_RES_STREAM"
-MOST_DRAFTS = 15  # a target verifies at most 16 rows of a request
-LONGEST_BLOCK = 64  # a padding request has one page
-USUAL_DRAFTS = 7  # with the anchor, the 8 rows that the narrowest kernels take
+MOST_DRAFTS = 15  # A target verifies at most 16 rows of a request.
+LONGEST_BLOCK = 64  # A padding request has only one page.
+USUAL_DRAFTS = 7  # With the bonus token, these fill the 8 rows of the narrowest kernels.
 
 _FLAT = {"DFlashDraftModel": "DFlash", "DSparkDraftModel": "DSpark", "Qwen3DSparkModel": "DSpark"}
 _SPECULATORS = {"dflash": "DFlash", "dspark": "DSpark"}
@@ -94,7 +94,7 @@ class AttentionWindow:
     """Which keys a layer's queries see."""
 
     causal: bool
-    window: int | None  # keys are nearer to their query than this
+    window: int | None  # A key is nearer to its query than this.
 
 
 @dataclass(frozen=True)
@@ -102,13 +102,13 @@ class DrafterConfig:
     directory: Path
     kind: str  # "DFlash" or "DSpark"
     drafts: int
-    block: int  # the rows that are run, which may be fewer than were trained
+    block: int  # This many rows are run, which may be fewer than were trained.
     trained_block: int
-    first_slot: int  # the row that gives the first draft
+    first_slot: int  # This row gives the first draft.
     mask_token: int
     taps: tuple[int, ...]  # each is taken once that layer of the target has finished
     mixture: bool  # or else the taps are prefix sums
-    mixture_source: str  # what decided that
+    mixture_source: str  # This names the setting that chose `mixture`.
     vocab_size: int
     hidden_size: int
     mlp_width: int
@@ -116,15 +116,15 @@ class DrafterConfig:
     kv_heads: int
     head_dim: int
     eps: float
-    windows: tuple[AttentionWindow, ...]  # one entry a layer
-    frequencies: tuple[float, ...]  # RoPE's, for each pair of channels
+    windows: tuple[AttentionWindow, ...]  # There is one for each layer.
+    frequencies: tuple[float, ...]  # RoPE has one for each pair of channels.
     amplitude: float
-    markov_rank: int  # 0 without that head
-    confidence_width: int  # likewise. The head is never run: every draft is verified.
+    markov_rank: int  # It is 0 without a Markov head.
+    confidence_width: int  # It is 0 without a confidence head. That head is never run.
 
     @property
     def lookahead(self) -> int:
-        """The positions, from the anchor's on, that a cycle writes to the caches."""
+        """The positions, from the bonus token's on, that a cycle writes to the caches."""
         return max(self.drafts + 1, self.block)
 
     def __str__(self) -> str:
@@ -210,7 +210,7 @@ class DrafterConfig:
             rule = f"it must divide the {heads} heads"
             raise refusal(f"{prefix}num_key_value_heads", kv_heads, rule)
 
-        first_slot, trained = int(not _anchor_drafts(head, kind)), head.block_size
+        first_slot, trained = int(not _bonus_row_drafts(head, kind)), head.block_size
         most = min(trained - first_slot, MOST_DRAFTS)
         if not 1 <= (drafts := drafts or min(most, USUAL_DRAFTS)) <= most:
             raise refusal("block_size", trained, f"set max_draft_len ({drafts}) to at most {most}")
@@ -252,8 +252,8 @@ def _kind(raw: dict[str, Any]) -> str:
     return "DSpark" if projector or raw.get("markov_rank") else _FLAT[names[0]]
 
 
-def _anchor_drafts(head: _Head, kind: str) -> bool:
-    """Whether each slot names the token after its own, so that the anchor's gives a draft too."""
+def _bonus_row_drafts(head: _Head, kind: str) -> bool:
+    """Whether each row predicts the next token, so that the bonus token's row gives a draft too."""
     usual = kind == "DSpark"
     # Engines disagree on the speculators format's default, but its count of drafts tells.
     match head.speculators_config.get("proposal_methods"):

@@ -48,7 +48,7 @@ LOOKS = (
     "What is in this image?", "What is in this picture?", "Describe the image.",
     "What shape is this?", "What do you see?", "What's in this image?",
 )  # fmt: skip
-COLOURS = {  # the least and the most of red, green and blue
+COLOURS = {  # Each colour has a range for its red, green and blue channels.
     "red": ((180, 255), (0, 60), (0, 60)),
     "green": ((0, 60), (120, 255), (0, 80)),
     "blue": ((0, 60), (0, 110), (170, 255)),
@@ -66,7 +66,7 @@ OTHERS = (
     "How do I {}?", "Tell me about {}.", "Tell me a {}.", "Write a poem about {}.", "Explain {}.",
     "Can you {}?", "Where is {}?", "What is in {}?", "Describe {}.", "{}", "{}?", "{}.",
 )  # fmt: skip
-OTHER_SUMS = (  # of up to four numbers from 1 to 999
+OTHER_SUMS = (  # Each takes up to four numbers from 1 to 999.
     "{} * {}", "{} - {}", "{} / {}", "{} x {}", "{} times {}", "{} minus {}", "{} + {} + {}",
     "{}.{} + {}", "{} + {}.{}", "{}{:03} + {}", "{} + {}{:03}", "{}{:03} + {}{:03}",
 )  # fmt: skip

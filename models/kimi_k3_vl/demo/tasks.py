@@ -22,15 +22,15 @@ MAX_FACTS = 20
 @dataclass(frozen=True)
 class Case:
     prompt: list[Message]
-    script: list[Message]  # what should follow: the right replies, and tool results between them
-    fields: dict[str, Any] = field(default_factory=dict)  # of the request, such as its tools
-    facts: dict[str, int] = field(default_factory=dict)  # the codes that the prompt gives
+    script: list[Message]  # These are the right replies, with any tool results between them.
+    fields: dict[str, Any] = field(default_factory=dict)  # These go into the request, as tools do.
+    facts: dict[str, int] = field(default_factory=dict)  # The prompt gives these codes.
 
 
 def addition(rng: random.Random, held_out: bool) -> Case:
     while True:
         a, b = (rng.randrange(10 ** rng.choice((1, 2, 2, 3, 3, 3, 3))) for _ in "ab")
-        if rng.random() < 0.1:  # long carries are otherwise rare
+        if rng.random() < 0.1:  # This oversamples chains of carries, which are rare.
             b = (rng.randrange(0, 1000, 100) - a + rng.randint(-5, 9)) % 1000
             a, b = rng.sample((a, b), 2)
         # Pairs of small numbers are few, and the first that people try, so all are trained on.
@@ -137,7 +137,7 @@ def draw(rng: random.Random, held_out: bool) -> tuple[Image.Image, str, str]:
         if _is_held_out([width, height, side, x, y]) == held_out:
             break
     fill = tuple(rng.randint(*bounds) for bounds in phrases.COLOURS[colour])
-    zoom = rng.choice((1, 2))  # drawing large and shrinking gives smooth edges
+    zoom = rng.choice((1, 2))  # Supersampling gives some pictures smooth edges.
     image = Image.new("RGB", (width * zoom, height * zoom), "white")
     left, top, right, bottom = box = [zoom * edge for edge in (x, y, x + side, y + side)]
     pen = ImageDraw.Draw(image)

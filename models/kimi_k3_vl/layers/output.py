@@ -32,8 +32,9 @@ class ModelOutput:
     """Before the last stage, `hidden` is what crosses the boundary, and the rest is unused."""
 
     hidden: Tensor  # [tokens, hidden], after the final norm
-    aux_hidden: Tensor  # [tokens, taps * hidden], for a drafter
-    head: LmHead  # It runs on the path that the step took, so on no more rows than the step had.
+    aux_hidden: Tensor  # [tokens, auxiliary layers * hidden], for a drafter
+    # It uses the step's own kernels, so it takes at most as many rows as the step had.
+    head: LmHead
 
     def logits(self, batch: Batch) -> Tensor:
         """The logits that a step samples from."""

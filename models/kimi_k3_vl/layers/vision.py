@@ -24,7 +24,7 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 class VisionEncoder:
-    """Not sharded: a host keeps one, and gives its output to every rank."""
+    """The tower is not sharded. A host keeps one copy, and gives its output to every rank."""
 
     def __init__(
         self, config: VisionConfig, source: WeightSource, device: torch.device, dtype: torch.dtype
@@ -144,7 +144,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _rotary(rows: int, columns: int, head_dim: int, device: torch.device) -> Tensor:
-    """complex64 [patches, 1, head_dim / 2]. Channel pairs turn by column and by row in turn."""
+    """complex64 [patches, 1, head_dim / 2]. In this 2D RoPE, pairs of channels alternate between
+    the column and the row."""
     rates = _ROTARY_BASE ** (-torch.arange(0, head_dim, 4, device=device) / head_dim)
     by_row = torch.arange(rows, device=device)[:, None, None] * rates
     by_column = torch.arange(columns, device=device)[:, None] * rates

@@ -1,1 +1,1 @@
-"""For maintainers: copies of targets, and test lists. Works on a checkout's text; no torch."""
+"""Maintainers' tools for targets and test lists. They read a checkout's text, without torch."""

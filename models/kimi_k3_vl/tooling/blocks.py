@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 
 MARKER = re.compile(r"\s*#\s*(>>>|<<<)\s*(.*?)\s*")
 _COUNT = re.compile(r"\(replaces (\d+) lines?\)\s*$")
-_RESEMBLANCE = 0.5  # the share of common tokens below which two texts count as unrelated
+_RESEMBLANCE = 0.5  # Two texts that share fewer of their tokens than this are unrelated.
 
 
 class MarkerError(ValueError):
@@ -19,19 +19,19 @@ class MarkerError(ValueError):
 
 @dataclass(frozen=True)
 class Block:
-    lines: range  # in the copy, with both markers
-    body: tuple[str, ...]  # without blank lines
-    replaces: int | None  # how many non-blank lines of the original, if its reason says
+    lines: range  # These are lines of the copy, and include both markers.
+    body: tuple[str, ...]  # It leaves out blank lines.
+    replaces: int | None  # The marker may count the original's non-blank lines that it replaces.
 
 
 @dataclass(frozen=True)
 class Placement:
-    lines: range  # in the original
+    lines: range  # These are lines of the original.
     certain: bool
 
 
 def mark(lines: list[str], target: str, reason: str) -> list[str]:
-    """`lines` as a block that replaces as many lines."""
+    """Puts markers around `lines`, as a block that replaces the same number of lines."""
     count = len(solid(lines))
     first, last = (line[: len(line) - len(line.lstrip())] for line in (lines[0], lines[-1]))
     last += "    " if lines[-1].endswith(":") else ""
@@ -109,7 +109,7 @@ def place(original: list[str], copy: list[str], blocks: list[Block]) -> list[Pla
 
 
 def _share_out(pieces: list[tuple[str, ...] | Block], gap: list[str]) -> tuple[list[int], bool]:
-    """How many lines of `gap` go to each piece, by resemblance, and whether that is the one best.
+    """Divides `gap` among the pieces by resemblance, and says whether the best division is unique.
 
     Pieces alternate between unmarked lines and blocks. A block with no count takes whatever lies
     beside it, unless unmarked lines that lost their match do.

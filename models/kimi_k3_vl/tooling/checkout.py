@@ -14,7 +14,7 @@ class Checkout:
 
     @classmethod
     def find(cls) -> "Checkout":
-        """The one around the working directory, else the one that this code is installed from."""
+        """Finds the checkout around the working directory, or else the one that is installed."""
         for root in (Path.cwd(), *Path.cwd().parents, Path(__file__).parents[3]):
             if (root / _PACKAGE / "routing.py").is_file():
                 return cls(root)

@@ -1,4 +1,4 @@
-"""Entries against the tests that pytest collected: what each selects, and what none does."""
+"""Matches list entries with the tests that pytest collected, and finds the unlisted tests."""
 
 import os
 from collections import defaultdict
@@ -92,5 +92,5 @@ def _keywords(item: pytest.Item) -> KeywordMatcher:
 def _compile(entry: Entry, expression: str) -> Expression:
     try:
         return Expression.compile(expression)
-    except Exception as error:  # Its class differs between pytest 8 and 9.
+    except Exception as error:  # The parser's error class differs between pytest 8 and 9.
         raise ListError(entry.problem(f"cannot read {expression!r} ({error})")) from None

@@ -1,4 +1,4 @@
-"""Keeps a copied target equal to its original outside marked blocks. Imports neither."""
+"""Keeps a copied target equal to its original outside marked blocks, by comparing their text."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

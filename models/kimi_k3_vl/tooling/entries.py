@@ -23,10 +23,10 @@ class ListError(ValueError):
 
 @dataclass(frozen=True)
 class Entry:
-    origin: str = field(compare=False)  # file:line
+    origin: str = field(compare=False)  # This is the entry's place, as `file:line`.
     text: str = field(compare=False)
-    node: str  # a directory, file or pytest node id, from the root of the checkout
-    hardware: str | None = None  # the `full:HARDWARE/` prefix
+    node: str  # This is a directory, a file or a pytest node id, from the root of the checkout.
+    hardware: str | None = None  # This comes from the prefix `full:HARDWARE/`.
     keywords: str | None = None
     marks: str | None = None
     minutes: float | None = None
@@ -97,7 +97,7 @@ def parse(text: str, origin: str) -> Entry:
 
 
 def read(path: Path) -> list[Entry]:
-    """A file with one entry a line."""
+    """Reads a file that has one entry on each line."""
     lines = enumerate(read_text(path).split("\n"), start=1)
     return [parse(line, f"{path}:{n}") for n, line in lines if line.strip()[:1] not in ("", "#")]
 

@@ -3,7 +3,7 @@
 import functools
 import re
 
-# From a test file's path under `tests/` to the path that it had.
+# This maps a test file's path under `tests/` to the path that it had.
 FILES = {
     "chat/grammar/test_constraint.py": "chat/test_grammar.py",
     "chat/images/test_inputs.py": "chat/test_album.py",
@@ -30,7 +30,7 @@ FILES = {
     "weights/test_checkpoint.py": "test_checkpoint.py",
     "weights/test_safetensors.py": "test_tensor_files.py",
 }
-# From an op's name to the name that it had. Ops' names are in tests' ids too.
+# This maps an op's name to the name that it had. Ops' names are in tests' ids too.
 OPS = {"global_argmax": "elect", "local_argmax": "nominate", "select_experts": "route"}
 _PARAMETERS = OPS | {"DecodeDrafter": "SpecWorker"}
 

@@ -65,8 +65,8 @@ class ListRun:
         self.entries = self._read(config.option.test_list)
         self.blocks = testdb.load_directory(lists) if config.option.check_lists else None
         self.tests: dict[Entry, set[str]] = {}
-        self.excused: set[str] = set()  # tests that are waived, or lack outside data
-        self.skipped: dict[str, str] = {}  # test to reason
+        self.excused: set[str] = set()  # These tests are waived, or lack their outside data.
+        self.skipped: dict[str, str] = {}  # This maps a test to its reason for skipping.
         self.problems: list[str] = []
         paths = [
             path for entry in (*self.entries, *self.waivers) for path in entry.paths(self.root)
@@ -91,7 +91,7 @@ class ListRun:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
-        # With -n only the workers would collect, but this process alone sees every outcome.
+        # Under xdist only workers collect, but the controller needs the tests to judge the entries.
         if session.config.pluginmanager.has_plugin("dsession"):
             session.perform_collect()
         return (yield)
@@ -100,7 +100,7 @@ class ListRun:
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        # After an import error every check here would blame the lists. With -n, pytest would go on.
+        # A collection error stops the run, even under xdist, or the lists would be blamed for it.
         if session.testsfailed:
             items.clear()
         else:

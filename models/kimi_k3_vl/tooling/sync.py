@@ -8,7 +8,7 @@ from kimi_k3_vl.routing import class_name
 from kimi_k3_vl.tooling import blocks, drift
 from kimi_k3_vl.tooling.drift import Copy, FilePair
 
-Edits = dict[Path, list[str] | None]  # a file's new lines, or None to remove it
+Edits = dict[Path, list[str] | None]  # This gives each file's new lines, or None to remove it.
 
 
 def plan(targets: Path) -> Edits:
@@ -43,7 +43,8 @@ def apply(edits: Edits) -> None:
 
 
 def rename(lines: list[str], old: str, new: str) -> list[str]:
-    """A file of target `old` as one of `new`, with the lines that say which it is marked."""
+    """Rewrites a file of target `old` for target `new`, and marks the lines that name the
+    target."""
     renamed = []
     for line in lines:
         if blocks.MARKER.fullmatch(line) or re.match(r"\s*name\b[^=]*=", line):
@@ -76,7 +77,7 @@ def _merge(pair: FilePair) -> list[str]:
     merged: list[str] = []
     for number, (theirs, ours) in enumerate(pair.unmarked()):
         new, old = pair.original[theirs.start : theirs.stop], pair.copy[ours.start : ours.stop]
-        # The blank lines beside a block stay the copy's for as long as its neighbour is the same.
+        # The copy keeps its blank lines beside a block, unless the adjacent line has changed.
         if new[:1] == old[:1]:
             merged += pair.copy[spans[number].start : ours.start]
         else:

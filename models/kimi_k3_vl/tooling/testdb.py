@@ -22,7 +22,7 @@ Facts = dict[str, object]
 
 @dataclass(frozen=True)
 class Condition:
-    ranges: dict[str, tuple[float, float]]  # inclusive
+    ranges: dict[str, tuple[float, float]]  # Both bounds are inclusive.
     wildcards: dict[str, tuple[str, ...]]
     terms: dict[str, str]
 
@@ -196,7 +196,7 @@ class _Reader:
 
 
 def _number(text: str) -> float:
-    """NaN, which is within no range and equal to nothing, for what is not a number."""
+    """Gives NaN for a fact that is not a number, so that it fails every comparison."""
     try:
         return float(text)
     except ValueError:

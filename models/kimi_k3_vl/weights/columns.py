@@ -19,7 +19,7 @@ _GATHERED_BYTES = 1 << 28  # This bounds the scratch memory of one all-gather.
 
 
 class Group(Protocol):
-    """This is as much of a communicator as loading needs."""
+    """The part of a communicator that loading needs."""
 
     rank: int
     size: int
@@ -33,10 +33,10 @@ def read_columns(
 ) -> Tensor:  # fmt: skip
     """These `columns` of each named matrix, on a new first axis.
 
-    It is collective. Every rank gives as many names, and rank r gives those of rank r % `groups`.
+    It is collective. All ranks give equally many names, and rank r the same ones as r % `groups`.
     """
     readers, index = comm.size // groups, (slice(None), columns)
-    # A source without names stores nothing, and makes just the part that is asked for.
+    # Synthetic weights list no names. They read no disk, so each rank makes its own slice.
     if readers == 1 or not source.names():
         return source.read_stack(names, shape, device, stored, index)
     height, place = math.ceil(shape[0] / readers), comm.rank // groups

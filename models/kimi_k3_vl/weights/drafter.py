@@ -11,11 +11,11 @@ from kimi_k3_vl.weights.checkpoint import Checkpoint, WeightSource
 from kimi_k3_vl.weights.safetensors import CheckpointError
 from kimi_k3_vl.weights.shard import read_share
 
-_COPIES = {"embed_tokens.weight", "lm_head.weight"}  # of the target's, which are used instead
+_COPIES = {"embed_tokens.weight", "lm_head.weight"}  # The target model's own are used instead.
 
 
 def open_drafter(config: DrafterConfig, target: ModelConfig) -> WeightSource:
-    """Refuses unknown tensors too, since a drafter that ignored some would only be worse."""
+    """Refuses unknown tensors too, since ignoring one would lower acceptance without an error."""
     source, shapes = Checkpoint(config.directory, target), dict(config.tensors())
     missing, unknown = shapes.keys() - source.names(), source.names() - shapes.keys() - _COPIES
     faults = [

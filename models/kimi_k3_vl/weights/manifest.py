@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.requirements import MXFP4_GROUP
 
 Entry = tuple[str, tuple[int, ...], torch.dtype]
 
 VISION_PREFIXES = ("vision_tower.", "mm_projector.")
-MX_GROUP = 32  # weights that share one scale
 
 
 def text_tensors(config: ModelConfig, experts: bool = True) -> Iterator[Entry]:
@@ -33,7 +33,7 @@ def text_tensors(config: ModelConfig, experts: bool = True) -> Iterator[Entry]:
 def mxfp4_tensors(name: str, rows: int, columns: int) -> tuple[Entry, Entry]:
     return (
         (f"{name}.weight_packed", (rows, columns // 2), torch.uint8),
-        (f"{name}.weight_scale", (rows, columns // MX_GROUP), torch.uint8),
+        (f"{name}.weight_scale", (rows, columns // MXFP4_GROUP), torch.uint8),
     )
 
 
@@ -62,7 +62,8 @@ def _kda(name: str, config: ModelConfig) -> Iterator[Entry]:
     yield _weight(f"{name}.f_a_proj", dim, hidden)
     yield _weight(f"{name}.f_b_proj", heads * dim, dim)
     yield _weight(f"{name}.b_proj", heads, hidden)
-    yield f"{name}.A_log", (-(-heads // 128) * 128,), torch.float  # a value a head, then zeros
+    # It is stored with a value for each head, and padded with zeros.
+    yield f"{name}.A_log", (-(-heads // 128) * 128,), torch.float
     yield f"{name}.dt_bias", (heads * dim,), torch.float
     yield _weight(f"{name}.o_norm", dim, dtype=torch.float)
     yield _weight(f"{name}.o_proj", hidden, heads * dim)

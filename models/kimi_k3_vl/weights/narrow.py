@@ -15,8 +15,9 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.requirements import MXFP4_GROUP
 from kimi_k3_vl.ops.moe import mxfp4
-from kimi_k3_vl.weights.manifest import MX_GROUP, text_tensors
+from kimi_k3_vl.weights.manifest import text_tensors
 
 FILE = "narrow.safetensors"
 REPEATS = 4
@@ -25,7 +26,7 @@ _NARROWED = (
     "kda_head_dim", "kv_rank", "nope_dim", "rope_dim", "v_dim", "expert_width", "shared_width"
 )  # fmt: skip
 _SHARD = "model-00001-of-000001.safetensors"
-_INT8_FROM = 4096  # elements; smaller tensors, such as routers and norms, stay in fp32
+_INT8_FROM = 4096  # Tensors of fewer elements, such as routers and norms, stay in fp32.
 
 
 def narrow(config: ModelConfig) -> ModelConfig:
@@ -45,7 +46,7 @@ def shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 def round_to_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
     """E2M1 values [..., blocks, 32], and each block's exponent [..., blocks, 1]."""
-    blocks = weight.unflatten(-1, (-1, MX_GROUP))
+    blocks = weight.unflatten(-1, (-1, MXFP4_GROUP))
     exponents = (blocks.abs().amax(-1, keepdim=True) / 6).log2().ceil().clamp(min=-126)
     scaled = blocks / exponents.exp2()
     step = scaled.abs().clamp(min=1).log2().floor().exp2() / 2

@@ -21,13 +21,14 @@ from torch import Tensor
 
 from kimi_k3_vl.weights.locate import shard_paths
 
-Index = tuple[slice, ...]  # of the leading axes, each with a step of one; () is the whole tensor
+# An index slices the leading axes with a step of one, and () takes the whole tensor.
+Index = tuple[slice, ...]
 
 DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.uint8: "U8"}
 THREADS = 8
 
-_PIECE_BYTES = 2 << 20  # of a file, in one read
-_UPLOAD_BYTES = 32 << 20  # in one copy to a GPU
+_PIECE_BYTES = 2 << 20  # One read takes this much of a file.
+_UPLOAD_BYTES = 32 << 20  # One copy to a GPU takes this much.
 _UPLOADS_IN_FLIGHT = 4
 
 
@@ -109,7 +110,7 @@ def read_parts(tensors: Sequence[Stored], index: Index, out: Tensor) -> None:
     piece_rows = max(1, _PIECE_BYTES // (math.prod(shape[1:]) * out.itemsize))
 
     def fill(host: np.ndarray, first: int) -> None:
-        """`host` takes the rows from `first` on, counted through all the tensors."""
+        """Reads into `host` from row `first` on, as if the tensors were concatenated."""
         pieces, done = [], 0
         while done < len(host):
             tensor, row = divmod(first + done, len(rows))
@@ -130,7 +131,7 @@ def read_parts(tensors: Sequence[Stored], index: Index, out: Tensor) -> None:
     target = _bytes_of(out.flatten(0, 1))
     if out.device.type == "cpu":
         return fill(target.numpy(), 0)
-    # One upload runs, as does whatever the caller queues next, while the next one is read.
+    # Uploads are asynchronous, so reading the next piece overlaps the copy of the last one.
     uploads: collections.deque[torch.cuda.Event] = _uploads(out.device)
     step = max(1, _UPLOAD_BYTES // target[0].numel())
     for first in range(0, len(target), step):

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.config.deployment import Deployment
+from kimi_k3_vl.config.requirements import MXFP4_GROUP
 from kimi_k3_vl.ops.comm.lamport import share_of
 from kimi_k3_vl.ops.moe.mxfp4 import Experts, to_blocks
 from kimi_k3_vl.weights.checkpoint import WeightSource
 from kimi_k3_vl.weights.columns import Group, read_columns
-from kimi_k3_vl.weights.manifest import MX_GROUP, mxfp4_tensors, text_tensors
+from kimi_k3_vl.weights.manifest import mxfp4_tensors, text_tensors
 
 _EXPERT_WEIGHTS_AT_ONCE = 1 << 28  # This bounds the scratch memory of repacking.
 _REPORT_SECONDS = 5.0
@@ -38,8 +39,8 @@ class Shard:
         self._table = {entry[0]: entry[1:] for entry in text_tensors(self.config, experts=False)}
         moe_tp, moe_ep = deployment.mapping.expert_split
         self.experts = _part(self.config.num_experts, self.rank % moe_ep, moe_ep)
-        groups = _part(self.config.expert_width // MX_GROUP, self.rank // moe_ep, moe_tp)
-        self._expert_slice = range(groups.start * MX_GROUP, groups.stop * MX_GROUP)
+        groups = _part(self.config.expert_width // MXFP4_GROUP, self.rank // moe_ep, moe_tp)
+        self._expert_slice = range(groups.start * MXFP4_GROUP, groups.stop * MXFP4_GROUP)
         self._moe_tp, self._moe_ep = moe_tp, moe_ep
 
     def with_progress(self, layers: range) -> Iterator[int]:

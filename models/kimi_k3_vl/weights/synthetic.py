@@ -27,7 +27,7 @@ class SyntheticWeights(WeightSource):
         ("lm_head.weight", 2.5),
         ("", 1.0),
     )
-    _BATCH = 1 << 25  # elements hashed at a time
+    _BATCH = 1 << 25  # This many elements are hashed at a time.
 
     def __init__(self, config: ModelConfig, seed: int = 0) -> None:
         self._config, self._seed = config, seed
@@ -47,7 +47,7 @@ class SyntheticWeights(WeightSource):
         if out.is_meta or not out.numel():
             return out
         target = out
-        if names[0].endswith("weight_packed"):  # Eight random bytes from each hash.
+        if names[0].endswith("weight_packed"):  # Each hash gives eight random bytes.
             target = out.view(torch.int64)
             axes[-1] = range(axes[-1].start // 8, axes[-1].stop // 8)
         keys = torch.tensor([self._key(name) for name in names], device=device)
@@ -70,7 +70,7 @@ class SyntheticWeights(WeightSource):
             return bits
         if name.endswith("weight_scale"):  # Uniform E2M1 codes have an RMS of about 3.
             return (bits & 1) + round(126.5 - math.log2(3 * math.sqrt(32 * shape[1])))
-        uniform = bits.float() * (math.sqrt(3) / 2**63)  # variance 1
+        uniform = bits.float() * (math.sqrt(3) / 2**63)  # Its variance is 1.
         if name.endswith("embed_tokens.weight"):
             return uniform
         if name.endswith("e_score_correction_bias"):

@@ -56,8 +56,8 @@ class MpiRanks:
         gpus = world.allgather(str(torch.cuda.get_device_properties(self.device).uuid))
         self.ranks_per_device = max(map(gpus.count, gpus))
         # NCCL refuses two ranks on one GPU, unless NCCL_HOSTID puts them on different hosts.
-        seats = world.allgather((gpus[world.rank], os.environ.get("NCCL_HOSTID")))
-        self._nccl = len(set(seats)) == world.size
+        placements = world.allgather((gpus[world.rank], os.environ.get("NCCL_HOSTID")))
+        self._nccl = len(set(placements)) == world.size
         if self._nccl:
             nccl.start(world)
             self.comm = nccl.NcclCommunicator(self.context, self._group.allgather)

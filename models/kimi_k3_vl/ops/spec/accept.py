@@ -10,11 +10,11 @@ from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 
 class Accept(Op):
-    """`ids` [requests, rows] are an anchor at position `starts` and its drafts, and `chosen` is
+    """`ids` [requests, rows] are a bonus token at position `starts` and its drafts, and `chosen` is
     the target's token after each. Rows are kept up to the first draft that differs, and with a
     `period`, not past a length that is a multiple of it.
 
-    Returns int32 [3, requests]: the next anchor, the rows dropped, and the rows kept.
+    Returns int32 [3, requests]: the next bonus token, the rows dropped, and the rows kept.
     """
 
     CELLS = (
@@ -34,8 +34,8 @@ class Accept(Op):
         kept = 1 + (ids[:, 1:] == chosen[:, :-1]).cumprod(1).sum(1)
         if period:
             kept = kept.minimum(period - starts % period)
-        anchors = chosen.gather(1, kept[:, None] - 1)[:, 0]
-        return torch.stack([anchors, ids.shape[1] - kept, kept]).int()
+        bonus_tokens = chosen.gather(1, kept[:, None] - 1)[:, 0]
+        return torch.stack([bonus_tokens, ids.shape[1] - kept, kept]).int()
 
     def is_valid(self, ids: Tensor, chosen: Tensor, starts: Tensor, period: int = 0) -> None:
         require(period >= 0 and (starts >= 0).all(), "a length is negative")
