@@ -17,7 +17,7 @@ from kimi_k3_vl.cli.client import Client
 CONFIG = Path(__file__).with_name("tp16_moetp4ep4.yaml")
 ENVIRONMENT = {
     "TRTLLM_MODELING_V2": "require",
-    "OMP_NUM_THREADS": "1",  # a rank's tensors are too small to share among threads
+    "OMP_NUM_THREADS": "1",  # A rank's tensors are too small to share among threads.
 }
 WEATHER_TOOL = {
     "type": "function",

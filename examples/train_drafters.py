@@ -26,8 +26,8 @@ from kimi_k3_vl.ops.spec.draft_attend import furthest
 from kimi_k3_vl.weights import narrow
 
 DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
-ROWS, ANCHORS = 16, 32  # conversations in a step, and blocks in each
-PATIENCE = 4  # each later draft weighs e^(-1/4) of the one before
+ROWS, ANCHORS = 16, 32  # A step has this many conversations, and each this many blocks.
+PATIENCE = 4  # Each later draft weighs e^(-1/4) of the one before.
 
 
 @torch.no_grad()

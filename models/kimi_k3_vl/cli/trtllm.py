@@ -10,7 +10,7 @@ from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.trtllm import OWN_MODE_VARIABLE, check
 
 _ENTRY = Path(__file__).parents[1] / "trtllm" / "entry" / "kimi_k3_trtllm"
-_HOSTS = ("trtllm-serve", "trtllm-bench")  # those that take --custom_module_dirs
+_HOSTS = ("trtllm-serve", "trtllm-bench")  # These take --custom_module_dirs.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"{command[0]} was not found; run `kimi-k3 trtllm check`")
     mode = routing.read_mode(os.environ.get(OWN_MODE_VARIABLE))
     environment = os.environ | {OWN_MODE_VARIABLE: mode}
-    environment.pop(routing.MODE_VARIABLE, None)  # it would start the host's own routing
+    environment.pop(routing.MODE_VARIABLE, None)  # It would start the host's own routing.
     if mode != "off":
         command = [*command, "--custom_module_dirs", str(_ENTRY)]
     os.execvpe(command[0], command, environment)

@@ -19,8 +19,8 @@ LEAST_VERSION = "1.3.0rc26"
 
 _PREFERENCES = "get_preferred_kv_cache_manager_version get_preferred_transceiver_runtime"
 
-# `module:name` under `tensorrt_llm`, and what it must have. `member(a,b)` names the parameters of
-# a method, and `(a,b)` those of the function or constructor itself.
+# Each `module:name` under `tensorrt_llm` must have these members. `member(a,b)` names a method's
+# parameters, and `(a,b)` those of the function or constructor itself.
 CONTRACT = {
     "_utils:mpi_allgather": "",
     "_utils:mpi_disabled": "",
@@ -69,7 +69,7 @@ def _differences() -> Iterator[str]:
         path = f"tensorrt_llm.{module}.{name}"
         try:
             found = getattr(importlib.import_module(f"tensorrt_llm.{module}"), name)
-        except Exception as error:  # importing runs the host's code, which may raise anything
+        except Exception as error:  # Importing runs the host's code, which may raise anything.
             yield f"{path} cannot be imported: {error}"
             continue
         for member in members.split():
@@ -93,7 +93,7 @@ def _has(owner: Any, attribute: str) -> bool:
     for cls in owner.__mro__ if inspect.isclass(owner) else ():
         try:
             assigned = re.search(rf"\bself\.{attribute}\b[^=\n(]*=[^=]", inspect.getsource(cls))
-        except (OSError, TypeError):  # compiled, or built in
+        except (OSError, TypeError):  # A compiled or built-in class has no source.
             assigned = None
         if assigned or attribute in inspect.get_annotations(cls):
             return True

@@ -64,12 +64,13 @@ class _Factory:
     @classmethod
     def get_model_defaults(cls, llm_args: Any) -> dict[str, Any]:
         """A model's only sight of the engine's arguments. The host then completes them in place."""
-        _Factory._llm_args = llm_args  # the host may yet flatten the config, and build the other
+        # Both classes share it, as the host may yet flatten the config and build the other.
+        _Factory._llm_args = llm_args
         has_defaults = hasattr(cls.built_in, "get_model_defaults")
         defaults = cls.built_in.get_model_defaults(llm_args) if has_defaults else {}
         if _mode() == "off":
             return defaults
-        if (theirs := getattr(llm_args, "modeling_v2", "off")) != "off":  # older hosts lack it
+        if (theirs := getattr(llm_args, "modeling_v2", "off")) != "off":  # Older hosts lack it.
             raise ConfigError(
                 f"the option modeling_v2 is {theirs}, which selects TensorRT-LLM's own targets "
                 f"over kimi-k3's; remove it, and set {routing.MODE_VARIABLE} instead"

@@ -21,7 +21,7 @@ def deployment(model_config: Any, llm_args: Any) -> Deployment:
         model_config.quant_config,
         llm_args.kv_cache_config,
     )
-    explicit = mapping.moe_tp_ep_user_specified  # otherwise the sizes are the host's filler
+    explicit = mapping.moe_tp_ep_user_specified  # Otherwise the host has filled in its own sizes.
     speculation = model_config.spec_config
     return Deployment(
         config=ModelConfig.from_dict(model_config.pretrained_config.to_dict()),
@@ -50,7 +50,7 @@ def route(deployment: Deployment, model_config: Any, llm_args: Any) -> routing.D
 
 
 def name_of(value: Any) -> str:
-    """Of a dtype, or of a setting that the host holds as an enum member or as a string."""
+    """The name of a dtype, or of a setting that the host holds as an enum member or as a string."""
     name = value.name if isinstance(value, enum.Enum) else str(value)
     return name.removeprefix("torch.").lower()
 

@@ -18,7 +18,7 @@ class Pools:
     """One cache manager's pools. Holds no reference to the manager."""
 
     caches: Caches
-    index: int  # of the MLA layers' pool, among the host's page tables
+    index: int  # This picks the MLA layers' pool among the host's page tables.
 
     @classmethod
     def of(cls, metadata: Any, deployment: Deployment) -> "Pools":
