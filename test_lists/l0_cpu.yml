@@ -5,6 +5,7 @@ l0_cpu:
     terms: {stage: pre_merge, backend: pytorch}
   tests:
   - tests/test_claims.py TIMEOUT (2)
+  - tests/test_manual.py TIMEOUT (2)
   - tests/test_public_interface.py -m "not gpu" TIMEOUT (5)
   - tests/config TIMEOUT (2)
   - tests/test_routing.py TIMEOUT (2)

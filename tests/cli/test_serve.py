@@ -117,6 +117,20 @@ def test_the_flags_that_restrict_and_allow_reach_the_server(tmp_path):
         assert "not a PNG" in refusal(messages=[user([image_part(f"{url}/health")])])
 
 
+@pytest.mark.timeout(120)
+def test_the_name_and_the_keys_variable_reach_the_server_and_ctrl_c_ends_it_cleanly(monkeypatch):
+    monkeypatch.setenv("KIMI_K3_API_KEY", "key")
+    serve = ["serve", oracle.checkpoint("tiny"), "--port", 0, "--set", "dtype=float32"]
+    with started([*KIMI_K3, *serve, "--served_model_name", "not/so/tiny"]) as process:
+        with client_of(process) as client:
+            assert client.get("/v1/models").status_code == 401
+            client.headers["Authorization"] = "Bearer key"
+            assert client.get("/v1/models").json()["data"][0]["id"] == "not/so/tiny"
+            assert complete(client, prompt=SHORT, max_tokens=1)["model"] == "not/so/tiny"
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 0
+
+
 def test_a_taken_port_is_found_before_the_checkpoint_is_read(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -2,7 +2,8 @@
 
 import pytest
 
-from kimi_k3_vl import LLM, demo
+from examples import train_drafters
+from kimi_k3_vl import LLM, SamplingParams, demo
 from kimi_k3_vl.cli.client import Client
 from kimi_k3_vl.demo import tasks
 from tests.gates import accuracy
@@ -81,3 +82,11 @@ def test_a_grammar_gives_plain_decodings_replies_and_a_repeat_the_same_acceptanc
         reported = metrics(http)["kimi_k3_acceptance_length"]
     assert first == second == (want, pytest.approx(reported))
     assert reported > 2
+
+
+def test_the_training_script_writes_a_drafter_that_an_engine_takes(tmp_path):
+    train_drafters.main(tmp_path, ["demo-dflash"], conversations=16, steps=1, seed=0)
+    config = {"decoding_type": "DFlash", "speculative_model": str(tmp_path / "dflash")}
+    with LLM("demo", dtype="float32", max_seq_len=128, speculative_config=config) as llm:
+        (output,) = llm.generate([1, 2], SamplingParams(max_tokens=3, ignore_eos=True)).outputs
+    assert output.acceptance.cycles > 0

@@ -42,6 +42,19 @@ def test_the_first_run_answers_each_question_through_a_target():
         assert line in output.splitlines()
 
 
+def test_generate_prints_json_for_each_prompt_and_stops_the_content_only(capsys):
+    prompts = ["--prompt", "What is 347 + 58?", "--prompt", "What is 2 + 3?"]
+    options = ["--chat", "--json", "--stop", "=", "--temperature", "0", "--set", "dtype=float32"]
+    assert main(["generate", "demo", *prompts, *options]) == 0
+    first, second = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (first["text"], second["text"], first["finish_reason"]) == (
+        "347 + 58 ",
+        "2 + 3 ",
+        "stop",
+    )
+    assert first["message"]["reasoning_content"].startswith("Ones: 7+8=15.")
+
+
 def test_generate_prints_the_answer(capsys):
     assert (
         main(["generate", "demo", "--prompt", "What is 347 + 58?", "--set", "dtype=float32"]) == 0

@@ -162,7 +162,9 @@ def test_an_example_file_routes_to_the_target_that_it_is_named_after(name, targe
 def test_the_slurm_script_starts_either_host_with_the_same_file(tmp_path, engine, start):
     program(tmp_path, "srun", ECHO)
     script = ["bash", ROOT / "examples" / "serve.sbatch", "/k3", "k3.yaml", "--port", "9"]
-    arguments, environment = json.loads(run(script, tmp_path, ENGINE=engine))
+    variables = {"ENGINE": engine, "SRUN_FLAGS": "--container-image=k3 --label"}
+    arguments, environment = json.loads(run(script, tmp_path, **variables))
+    assert "--container-image=k3 --label kimi-k3" in " ".join(arguments)
     command = " ".join(arguments[arguments.index("kimi-k3") :])
     assert command == f"kimi-k3 {start} /k3 --config k3.yaml --port 9"
     assert environment[routing.MODE_VARIABLE] == "require"

@@ -81,6 +81,14 @@ def test_a_named_host_is_fetched_and_may_redirect_to_a_named_host(site):
     assert site.asked[-1] == "/%C3%A9%20x?a=%20"
 
 
+def test_a_fetch_uses_no_proxy(site, monkeypatch):
+    """The site stands in for the proxy too, which would be asked for a whole URL."""
+    monkeypatch.setenv("http_proxy", f"http://{site.host}")
+    monkeypatch.setenv("no_proxy", "")
+    assert ImageSources((site.host,)).read(f"http://{site.host}/direct") == DATA
+    assert site.asked[-1] == "/direct"
+
+
 @pytest.mark.parametrize(
     ("path", "message"),
     [("/away", "'localhost' is off"), ("/loop", "redirects"), ("/gone", "404"), ("/big", "limit")],

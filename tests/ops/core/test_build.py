@@ -161,6 +161,18 @@ def test_a_miss_without_nvcc_says_what_to_do(monkeypatch, capsys):
     assert "nvcc is not on PATH" in capsys.readouterr().err
 
 
+def test_the_command_builds_the_samplers_kernel_and_on_request_a_drafters(monkeypatch):
+    def built(*flags):
+        asked = []
+        monkeypatch.setattr(build, "build", lambda kernels, arch: asked.extend(kernels) or 0)
+        assert main(["build", "--model", "demo", "--sm", "9.0", *flags]) == 0
+        return {kernel.name for kernel in asked}
+
+    plain, drafting = built(), built("--drafter", "demo-dspark")
+    assert {"sample", "kda_decode"} <= plain < drafting
+    assert {"draft_attend", "kda_verify", "accept"} <= drafting - plain
+
+
 def test_a_model_that_the_kernels_cannot_run_is_refused(capsys):
     assert main(["build", "--model", str(oracle.HERE / "tiny"), "--sm", "9.0"]) == 2
     assert "head_dim" in capsys.readouterr().err

@@ -84,6 +84,13 @@ def test_a_stream_sends_the_first_token_at_once_then_intervals_then_usage(client
     assert {chunk["id"] for chunk in chunks} == {last["id"]}
 
 
+def test_continuous_usage_puts_the_counts_so_far_in_every_chunk(client):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = stream(client, prompt=SHORT, max_tokens=6, stream_options=options)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 3, 5, 6, 6]
+    assert {chunk["usage"]["prompt_tokens"] for chunk in chunks} == {len(SHORT)}
+
+
 def test_text_is_encoded_and_several_prompts_each_get_n_choices(client):
     body = complete(client, prompt=["hé", SHORT], n=2, max_tokens=1, return_token_ids=True)
     choices = body["choices"]
