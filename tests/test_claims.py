@@ -39,6 +39,14 @@ ORDER = (
 DEPTH = {part: depth for depth, parts in enumerate(ORDER) for part in parts}
 # These parts reach no higher than the one named.
 CEILINGS = {"trtllm": "dry_run", "tooling": "routing", "demo": "chat", "chat": "config"}
+# TensorRT-LLM calls the first four, and uvicorn the last.
+HOOKS = {
+    "initialize_dummy_state",
+    "post_load_weights",
+    "validate_multimodal_request_data",
+    "validate_request",
+    "capture_signals",
+}
 STEP_KIND = {
     "num_contexts",
     "num_ctx_tokens",
@@ -197,6 +205,27 @@ def test_the_architecture_page_shows_every_folder():
     page = (CHECKOUT.root / "docs" / "architecture.md").read_text()
     folders = {path.parent.name for path in CHECKOUT.package.rglob("__init__.py")} - {PACKAGE}
     assert [name for name in folders if f"{name}/" not in page] == []
+
+
+def test_no_function_is_left_for_tests_alone_to_call():
+    """It goes by name. A decorator registers a function, and other libraries call their hooks."""
+
+    def nodes(*folders):
+        paths = (path for folder in folders for path in (CHECKOUT.root / folder).rglob("*.py"))
+        return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+
+    package = nodes("models")
+    everywhere = package + nodes("examples", "benchmarks")
+    used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in everywhere}
+    unused = {
+        node.name
+        for node in package
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        and not any(isinstance(decorator, ast.Call) for decorator in node.decorator_list)
+        and not node.name.startswith(("__", "pytest_"))
+        and node.name not in used
+    }
+    assert unused <= HOOKS
 
 
 def test_every_op_is_one_instance_named_after_its_file():

@@ -58,6 +58,7 @@ def test_the_variable_beats_the_config_which_beats_the_default_stream(
 
     folder = shutil.copytree(demo.DRAFTERS["demo-dspark"], tmp_path / "drafter")
     config = json.loads((folder / "config.json").read_text())
+    del config["dflash_config"]["aux_hidden_stream"]
     by_default, log = ask(None, "")
     assert "(the default of its format)" in log
     prefix, log = ask("prefix", "")
