@@ -13,14 +13,19 @@ from tests import oracle
 from tests.chat.support import image_part, user, write_vocabulary
 from tests.runner.processes import KIMI_K3, mpiexec, started
 from tests.runner.support import prompt_ids
-from tests.server.support import complete
+from tests.server.support import complete, half_sent, status_of
 
 SHORT, WANT = prompt_ids("tiny", "short"), oracle.expected("tiny")
+ORIGIN = "https://a.example"
+
+
+def logged(process, pattern):
+    """Reads the log up to a line that matches, and returns the pattern's group."""
+    return next(m[1] for line in process.stdout if (m := re.search(pattern, line)))
 
 
 def client_of(process):
-    url = next(m[1] for line in process.stdout if (m := re.search(r"tiny at (\S+)", line)))
-    return httpx.Client(base_url=url, timeout=60, trust_env=False)
+    return httpx.Client(base_url=logged(process, r"tiny at (\S+)"), timeout=60, trust_env=False)
 
 
 @pytest.mark.timeout(280)
@@ -74,6 +79,27 @@ def test_a_rank_that_fails_ends_the_open_requests_and_the_job(fault, message):
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.parametrize("ending", ["on a second signal", "at its deadline"])
+def test_sigterm_ends_a_job_with_a_stopped_rank(ending):
+    timeout = 0 if ending == "at its deadline" else 600
+    serve = ["serve", oracle.checkpoint("tiny"), "--tp_size", 2, "--port", 0]
+    serve += ["--set", "dtype=float32", "--shutdown_timeout", timeout]
+    second = "import os; print('rank 1 is', os.getpid(), flush=True); "
+    second += "from kimi_k3_vl.cli.main import main; main()"
+    ranks = [*mpiexec(1), *KIMI_K3, *serve, ":", "-n", 1, sys.executable, "-c", second, *serve]
+    with started(ranks) as process:
+        stopped = int(logged(process, r"rank 1 is (\d+)"))
+        first = int(logged(process, r"Started server process \[(\d+)"))
+        os.kill(stopped, signal.SIGSTOP)
+        os.kill(first, signal.SIGTERM)
+        logged(process, "(finishing the open requests)")
+        if timeout:
+            os.kill(first, signal.SIGTERM)
+        assert logged(process, "ending the job (.*)") == ending
+        assert process.wait() != 0
+
+
+@pytest.mark.timeout(120)
 def test_ranks_that_disagree_on_the_target_stop_at_start_and_say_so():
     serve = [*KIMI_K3, "serve", oracle.HERE / "tiny", "--tp_size", 2, "--port", 0]
     first, second = (["env", f"TRTLLM_MODELING_V2={mode}", *serve] for mode in ("off", "auto"))
@@ -101,8 +127,11 @@ def test_loopback_serves_one_rank_of_a_target_from_a_config_alone():
 def test_the_flags_that_restrict_and_allow_reach_the_server(tmp_path):
     serve = ["serve", oracle.checkpoint("tiny"), "--port", 0, "--set", "dtype=float32"]
     serve += ["--tokenizer", write_vocabulary(tmp_path), "--api-key", "key", "--fixed_sampling"]
+    serve += ["--metrics_port", 0, "--allowed_origins", f"{ORIGIN},https://b.example"]
+    serve += ["--shutdown_timeout", 1]
     with started([*KIMI_K3, *serve, "--allowed_media_domains", "127.0.0.1,localhost"]) as process:
-        url = next(m[1] for line in process.stdout if (m := re.search(r"tiny at (\S+)", line)))
+        metrics_url = logged(process, r"^\d{4}-\d\d-\d\d .* metrics are at (\S+)")
+        url = logged(process, r"tiny at (\S+)")
         assert url.startswith("http://localhost:")
 
         def refusal(key="key", **body):
@@ -115,6 +144,22 @@ def test_the_flags_that_restrict_and_allow_reach_the_server(tmp_path):
         assert "n must be 1" in refusal(messages=[user()], n=2)
         # The server's own empty page is fetched, and is then found not to be an image.
         assert "not a PNG" in refusal(messages=[user([image_part(f"{url}/health")])])
+
+        with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+            assert 'route="/v1/chat/completions",status="401"' in client.get(metrics_url).text
+            assert client.get(metrics_url.replace("metrics", "v1/models")).status_code == 404
+            for origin, status in ((ORIGIN, 200), ("https://c.example", 400)):
+                headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+                assert client.options("/v1/messages", headers=headers).status_code == status
+            headers = client.get("/v1/models", headers={"Origin": ORIGIN}).headers
+            assert headers["access-control-allow-origin"] == ORIGIN
+
+            upload = half_sent(client, headers="X-Api-Key: key\r\n")
+            client.get("/health")  # The server has now seen the upload.
+            process.terminate()
+            assert (status_of(upload), process.wait()) == (503, 0)
+        log = process.stdout.read()
+        assert "/v1/completions 503" in log and "/health" not in log and "/metrics" not in log
 
 
 @pytest.mark.timeout(120)
@@ -145,6 +190,8 @@ def test_a_taken_port_is_found_before_the_checkpoint_is_read(capsys):
         ("serve --port 0", "give MODEL, the checkpoint's folder, or --loopback"),
         ("serve nowhere --max_queue_size -1", "--max_queue_size must be 0 or more"),
         ("serve --loopback --set dtype=float32", "a real-size rank runs only on a GPU"),
+        ("serve nowhere --shutdown_timeout nan", "--shutdown_timeout must be 0 or more"),
+        ("serve nowhere --port 8000 --metrics_port 8000", "--metrics_port must differ"),
         ("serve nowhere --port 70000", "from 0 to 65535"),
         ("serve nowhere --config missing.yaml", "cannot read missing.yaml"),
         ("serve nowhere --tp_size two", "tensor_parallel_size is 'two'"),

@@ -62,10 +62,10 @@ def named_events(response):
     return events
 
 
-def half_sent(client, path="/v1/completions", declared=1000, sent=10):
+def half_sent(client, path="/v1/completions", declared=1000, sent=10, headers=""):
     """A connection whose body stops short."""
     connection = socket.create_connection((client.base_url.host, client.base_url.port), 120)
-    head = f"POST {path} HTTP/1.1\r\nHost: k3\r\nContent-Length: {declared}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: k3\r\n{headers}Content-Length: {declared}\r\n\r\n"
     connection.sendall(head.encode() + b" " * sent)
     return connection
 

@@ -3,15 +3,28 @@
 import json
 import socket
 import threading
+import time
 from contextlib import contextmanager
 
 import pytest
+from PIL import Image
 
 from kimi_k3_vl.cli.main import main
-from kimi_k3_vl.server import app
-from tests.chat.support import ANSWER, FINISH, user, write_vocabulary
+from kimi_k3_vl.layers import vision
+from kimi_k3_vl.server import app, endpoint
+from kimi_k3_vl.server.routes import GENERATING
+from tests.chat.support import (
+    ANSWER,
+    FINISH,
+    data_url,
+    image_bytes,
+    image_part,
+    user,
+    write_vocabulary,
+)
 from tests.runner.support import assert_all_free
 from tests.server.chatting import chatting, random_llm
+from tests.server.costly import asking
 from tests.server.support import complete, metrics, serving, stream
 
 ENDLESS = {"prompt": [1], "max_tokens": 1000, "ignore_eos": True, "stream": True}
@@ -54,6 +67,31 @@ def test_a_full_queue_answers_429_until_there_is_room(start):
         assert metrics(client)["kimi_k3_requests_refused_total"] == 2
 
 
+def test_each_choice_of_a_call_needs_room_in_the_queue(start):
+    engine = start(max_batch_size=1)
+    with serving(engine, max_queue_size=2) as client:
+        never = client.post("/v1/completions", json={"prompt": [[1]] * 8, "n": 128})
+        assert never.status_code == 400 and "allow 3 in all" in never.text
+        with held(engine):
+            first = opened(client, max_tokens=1)
+            chat = {"messages": [user()], "n": 3}
+            assert client.post("/v1/chat/completions", json=chat).status_code == 429
+            assert client.post("/v1/completions", json={"prompt": ["a"] * 3}).status_code == 429
+        first.read()
+        assert len(complete(client, prompt=[1], n=3, max_tokens=1)["choices"]) == 3
+
+
+def test_a_stream_that_waits_gets_comments(start, monkeypatch):
+    monkeypatch.setattr(endpoint, "_HEARTBEAT_SECONDS", 0.05)
+    engine = start(max_batch_size=1)
+    with serving(engine) as client, held(engine):
+        for path in GENERATING:
+            body = asking(path, "Hi") | {"max_tokens": 1, "stream": True}
+            with client.stream("POST", path, json=body) as response:
+                comments = (line for line in response.iter_lines() if line.startswith(":"))
+                assert [next(comments), next(comments)] == [": keep-alive"] * 2
+
+
 def test_a_client_that_reads_nothing_holds_up_nobody(start):
     engine = start(max_batch_size=8)
     # More than the sockets can buffer: each chunk repeats a long name.
@@ -86,6 +124,21 @@ def test_a_step_that_makes_no_progress_is_a_failure(start):
         (event,) = stream(client, prompt=[1])
         assert "a rank has stalled for 0.3 s" in event["error"]["message"]
         assert client.get("/health").status_code == 503
+
+
+def test_a_vision_tower_that_outlasts_the_stall_timeout_is_progress(start, monkeypatch):
+    def slow(queries, *others, **options):
+        if others[0].shape[2] == 44 * 44:  # Each layer of the tower then takes 2.4 s.
+            time.sleep(queries.shape[2] / 800)
+        return attend(queries, *others, **options)
+
+    attend = vision.F.scaled_dot_product_attention
+    monkeypatch.setattr(vision.F, "scaled_dot_product_attention", slow)
+    photo = data_url(image_bytes(Image.new("RGB", (44 * 14, 44 * 14)), "JPEG"))
+    with chatting(start(max_num_tokens=128), stall_timeout=2) as chat:
+        reply = chat.whole(messages=[user([image_part(photo)])], max_tokens=1)
+        assert reply["usage"]["prompt_tokens"] > 22 * 22
+        assert metrics(chat.http)["kimi_k3_time_to_first_token_seconds_sum"] > 2
 
 
 def test_the_next_turn_of_a_chat_reuses_the_last_prompt_and_reply_and_says_so(start):

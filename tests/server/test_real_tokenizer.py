@@ -21,6 +21,7 @@ from tests.chat.support import (
     user,
 )
 from tests.server.chatting import chatting, random_llm
+from tests.server.test_real_clients import assert_right, send
 
 jsonschema = pytest.importorskip("jsonschema")
 
@@ -83,3 +84,8 @@ def test_an_unsteered_model_is_forced_into_a_valid_call(chat):
     ).choices
     assert choice.finish_reason == "tool_calls"
     jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), TIDES)
+
+
+def test_a_pattern_with_a_length_limit_is_served(chat):
+    chat.script = ""
+    assert_right("pattern_with_max_length", send(chat.http, "pattern_with_max_length"))

@@ -105,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
             os._exit(1)  # Cleaning up could wait for ever on a stalled step or a broken GPU.
 
         signals.watch(server.stop, abort, settings.shutdown_timeout + _TEARDOWN_SECONDS)
-        _tune_process()
+        tune_process()
         _listen(listeners, args, server.service.model_name)
         server.run(*listeners)
         if server.service.thread.failure:
@@ -113,7 +113,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _tune_process() -> None:
+def tune_process() -> None:
     # Neither a full collection nor another thread's turn may last as long as a step.
     gc.freeze()
     sys.setswitchinterval(0.0005)

@@ -82,11 +82,13 @@ class Intake:
     def check_length(self, length: int, param: str, exact: bool = True) -> None:
         """Refuses a prompt that is too long. Unless `exact`, it may be longer still."""
         limit = self.capacity.max_seq_len
-        if length >= limit:
+        # Agents drop as much as the error says is too much, so counting goes a little further.
+        slack = 0 if exact else limit // 4
+        if length >= limit + slack:
             rule = f"max_seq_len is {limit}, and the reply needs at least one"
             raise ContextLengthError(length, exact, limit, rule, param)
-        if not self.options.enable_chunked_prefill and length > self.capacity.max_num_tokens:
-            limit = self.capacity.max_num_tokens
+        limit = self.capacity.max_num_tokens
+        if not self.options.enable_chunked_prefill and length > limit + slack:
             rule = f"max_num_tokens is {limit}, and enable_chunked_prefill is off"
             raise ContextLengthError(length, exact, limit, rule, param)
 

@@ -149,6 +149,14 @@ def test_an_overlong_prompt_is_refused_in_the_words_that_agents_compact_on(reusi
     assert counted.json()["input_tokens"] > 2000
 
 
+def test_a_prompt_that_is_a_little_too_long_is_told_its_exact_length(reusing):
+    body = {"messages": [user("Z")] * 70, "max_tokens": 1}
+    length = reusing.http.post("/tokenize", json=body).json()["count"]
+    assert (
+        f"too long: {length} tokens > 1024 maximum" in reusing.http.post(MESSAGES, json=body).text
+    )
+
+
 @each_route
 def test_a_field_that_would_change_the_reply_is_refused(reusing, path):
     response = reusing.http.post(path, json=asking(path, "Hi", guided_regex="a+"))

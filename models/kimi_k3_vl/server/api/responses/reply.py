@@ -88,7 +88,8 @@ class Response(Generation):
         yield self._event(self._status, response=self._response())
 
     def failed(self, failure: Failure) -> Iterator[Json]:
-        self._status, error = "failed", {"code": "server_error", "message": failure.message}
+        code = "invalid_prompt" if failure.status == 400 else "server_error"
+        self._status, error = "failed", {"code": code, "message": failure.message}
         yield self._event("failed", response=self._response() | {"error": error})
 
     def _render(self, event: Event) -> Iterator[Json]:
