@@ -48,6 +48,7 @@ NCCL_US = {
     "all-reduce": (18.3, 19.9, 21.4, 20.8, 26.1, 51.4, 122, 565),
     "all-gather": (12.3, 13.1, 14.6, 14.6, 17.0, 41.3, 66.9, 380),
     "reduce-scatter": (13.3, 13.0, 11.8, 13.2, 14.4, 30.4, 69.5, 376),
+    "all-to-all": (7.3, 12.1, 9.8, 14.1, 16.2, 26.6, 73.4, 404),
 }
 PEER_ALL_REDUCE_US = {
     "TensorRT-LLM": (3.5, 4.6, 6.4, 10.1, 25.7, 47.5, 121, 563),
@@ -86,12 +87,18 @@ class Recorder(Loopback):
         self.exchanges.append(Exchange("all-gather", x.nbytes * self.size))
         return x.new_empty(self.size, *x.shape) if out is None else out
 
+    def all_to_all(self, x: Tensor) -> Tensor:
+        self.exchanges.append(Exchange("all-to-all", x.nbytes))
+        return x
+
 
 @functools.cache
-def stage_models(directory: Path, target: str, stages: int) -> tuple[Deployment, list[Any]]:
+def stage_models(
+    directory: Path, target: str, stages: int, kv_dtype: str = "auto", dcp_size: int = 1
+) -> tuple[Deployment, list[Any]]:
     """The layers are split as `bench step` splits them on an H200."""
-    mapping = replace(routing.target_mapping(target), pp_size=stages)
-    deployment = Deployment(ModelConfig.load(directory), mapping, "sm_90")
+    mapping = replace(routing.target_mapping(target), pp_size=stages, dcp_size=dcp_size)
+    deployment = Deployment(ModelConfig.load(directory), mapping, "sm_90", kv_dtype=kv_dtype)
     deployment = partitioned(MemoryPlan(directory, Options(), deployment, GPU_BYTES)).deployment
     model_class, weights = routing.target_class(target), SyntheticWeights(deployment.config)
     return deployment, [
@@ -158,12 +165,20 @@ def project(row: Row, directory: Path) -> Row | str:
     peer_memory = row["exchanges"] == "peer memory" and tokens <= MAX_WIDE_TOKENS
     if peer_memory and ranks > GPUS_PER_NODE:
         return "two Hopper nodes share no memory; time it with --collectives"
+    kv_dtype, dcp_size = row.get("kv_dtype", "auto"), row.get("dcp_size", 1)
     with recording(), torch.inference_mode():
-        recorded = record(*stage_models(directory, row["target"], len(stage_ms)), shape)
-    links = np.array([np.sum([link_us(e, ranks, peer_memory) for e in s], 0) for s in recorded])
+        models = stage_models(directory, row["target"], len(stage_ms), kv_dtype, dcp_size)
+        recorded = record(*models, shape)
+
+    def time(exchange: Exchange) -> tuple[float, float]:
+        """Only the ranks that share a cache take part in an all-to-all."""
+        return link_us(exchange, dcp_size if exchange.kind == "all-to-all" else ranks, peer_memory)
+
+    links = np.array([np.sum(list(map(time, stage)), 0) for stage in recorded])
+    cache = f", DCP{dcp_size}" * (dcp_size > 1) + ", FP8" * (kv_dtype == "fp8")
     stages = np.array(stage_ms)[:, None] + links / 1000
     return {key: row[key] for key in ("target", "step", "context")} | {
-        "layout": f"TP{ranks}" + f"×PP{len(stage_ms)}" * (len(stage_ms) > 1),
+        "layout": f"TP{ranks}" + f"×PP{len(stage_ms)}" * (len(stage_ms) > 1) + cache,
         "exchanges": sum(map(len, recorded)),
         "measured_ms": row["ms"],
         "projected_link_ms": (links.sum(0) / 1000).round(3).tolist(),

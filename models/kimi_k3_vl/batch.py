@@ -103,7 +103,8 @@ class KdaCache:
 class MlaCache:
     """One MLA layer's view of a pool in which layers may be interleaved.
 
-    Token p of request i is `pages[page_table[i, p // 64] + page_offset, p % 64]`.
+    Token p of request i is `pages[page_table[i, p // 64] + page_offset, p % 64]`. Where N ranks
+    share the cache, row k of a page is row k // N on the rank k % N of those.
     """
 
     pages: Tensor  # contiguous [pages, 64, kv_rank + rope_dim], which may be E4M3 at a scale of 1

@@ -52,6 +52,18 @@ def test_a_decode_step_pays_each_exchanges_latency_on_its_own_link(projection, t
     assert "time it with --collectives" in output and "on 8 GPUs, not 16" in output
 
 
+def test_a_sharded_cache_adds_two_exchanges_to_each_mla_layer(projection, tmp_path):
+    plain = row("tp8_moetp8ep1", "peer memory", "1x1", 3.0, 4.0)
+    before, after = run(projection, tmp_path, plain, plain | {"dcp_size": 8, "kv_dtype": "fp8"})
+    added = 2 * CONFIG.is_kda.count(False)
+    assert (after["layout"], after["exchanges"]) == (
+        "TP8×PP2, DCP8, FP8",
+        before["exchanges"] + added,
+    )
+    wanted = before["projected_ms"][0] + added * 3.5 / 1000
+    assert after["projected_ms"][0] == pytest.approx(wanted, abs=0.002)
+
+
 def test_a_long_prompt_sends_each_ranks_share_of_its_rows_to_the_next_stage(projection):
     deployment, models = projection.stage_models(MODEL, "tp8_moetp8ep1", 2)
     with projection.recording():

@@ -45,6 +45,7 @@ def as_flags(advice):
         ("h200_2x8", "--gpu-memory 143771MiB", 2, 2_000_000),
         ("h200_2x8", "--gpu-memory 141", 2, 2_000_000),
         ("h200_2x8", "--gpu-memory 180 --sm 10.0", 2, 2_000_000),
+        ("h200_2x8_long_context", "--gpu-memory 143771MiB", 2, 25_000_000),
         ("h100_4x8", "--gpu-memory 80", 4, 2**20),
         ("b300_1x8", "--gpu-memory 270 --sm 10.3", 1, 2**20),
         ("tp16_moetp4ep4", "--gpu-memory 186 --sm 10.0 --gpus_per_node 4", 1, 2**20),

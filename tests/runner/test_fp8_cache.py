@@ -53,6 +53,9 @@ def test_the_kernels_keep_the_bf16_limits_against_that_reference():
             same = (torch.tensor(reply.token_ids) == want[f"{name}.greedy_ids"][:8]).cumprod(0)
             got = reply.generation_logits[: 1 + same.sum()]
             rounded = logits_with_rounded_latents("heads128", name)[len(ids) - 1 :][: len(got)]
+            for label, rows in ("reference", rounded), ("oracle", want[f"{name}.greedy_logits"]):
+                errors = oracle.row_errors(got, rows[: len(got)])
+                print(f"{name}, against the {label}: {errors.median():.4f} / {errors.max():.4f}")
             oracle.assert_rows_within(got, rounded, 0.30, median=0.02)
 
 

@@ -152,6 +152,7 @@ def test_the_next_turn_of_a_chat_reuses_the_last_prompt_and_reply_and_says_so(st
     assert first["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     assert prompt < cached == (prompt + reply) // 64 * 64 == seen["kimi_k3_cached_tokens_total"]
+    assert seen["kimi_k3_cache_info 1 float32"] == 1
     assert seen["kimi_k3_pages_reusable"] >= cached // 64 and seen["kimi_k3_snapshots"] >= 1
 
 

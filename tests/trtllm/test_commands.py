@@ -99,6 +99,13 @@ def test_launch_says_why_it_cannot(command, mode, message, tmp_path, monkeypatch
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flag", ["--config {}", "--extra_llm_api_options={}"])
+def test_launch_declines_a_sharded_cache_by_name(flag, tmp_path, capsys):
+    (config := tmp_path / "k3.yaml").write_text("decode_context_parallel_size: 8")
+    assert main(["trtllm", "launch", "trtllm-serve", "model", *flag.format(config).split()]) == 2
+    assert "option decode_context_parallel_size is set" in capsys.readouterr().err
+
+
 def test_check_passes_a_host_that_has_everything(tmp_path):
     assert "stand.in has every name" in run([*KIMI_K3, "trtllm", "check"], tmp_path)
 

@@ -24,7 +24,7 @@ from kimi_k3_vl.runner.memory.plan import MemoryPlan
 
 Row = dict[str, Any]
 
-_SETTABLE = ("kv_cache_config.dtype", "pp_partition")
+_SETTABLE = ("kv_cache_config.dtype", "decode_context_parallel_size", "pp_partition")
 _SUMMED = {"ms", "floor_ms", "verify_ms", "cycle_ms", "sampled_ms", "launches"}
 _COMBINED: dict[str, Callable[..., Any]] = {
     "experts_per_layer": statistics.mean,

@@ -101,7 +101,10 @@ def _moved(op: Op, given: dict[str, Any], result: Any) -> int:
             passes = 2 if name in op.MUTATES else 1
             return passes * len(given["slots"]) * (value.conv[0].nbytes + value.state[0].nbytes)
         if isinstance(value, MlaCache):
-            rows = tokens if name in op.MUTATES else int(given["kv_lens"].sum())
+            lengths = (
+                given["kv_lens"].tolist() if "kv_lens" in given else [tokens, *given["cached"]]
+            )
+            rows = tokens if name in op.MUTATES else sum(lengths)
             return rows * value.pages[0, 0].nbytes
         if isinstance(value, Outbox):
             return tokens * sum(rows[0].nbytes for rows in value.rows)

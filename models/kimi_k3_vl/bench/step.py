@@ -194,6 +194,8 @@ class RankBench:
             "gpu": torch.cuda.get_device_name(),
             "target": self.model.name,
             "exchanges": "peer memory" if self.model.comm.peer_memory else "collectives",
+            "kv_dtype": self.deployment.kv_dtype,
+            "dcp_size": self.spec.dcp_size,
             "step": f"{shape.requests}x{shape.tokens}",
             "context": shape.context,
             "ms": round(self.time(shape, 3 if shape.prefills else 20), 3),

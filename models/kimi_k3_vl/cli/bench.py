@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATH=VALUE",
-        help="an option of the cache, such as kv_cache_config.dtype=fp8, or pp_partition",
+        help="kv_cache_config.dtype, decode_context_parallel_size or pp_partition",
     )
     step.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     sites = benchmarks.add_parser("ops", help="each call site of a step, beside torch")

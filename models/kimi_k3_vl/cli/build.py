@@ -70,8 +70,12 @@ def _models(args: argparse.Namespace, arch: str) -> list[tuple[type, Deployment]
     wanted = decisions[-len(routing.TARGETS) :]  # those with the drafter, if there is one
     if not any(decision.target for decision in wanted):
         raise ConfigError(wanted[0].refusal())
-    return [
+    models = [
         (routing.target_class(decision.target), deployment)
         for decision, deployment in zip(decisions, deployments, strict=True)
         if decision.target
     ]
+    # A sharded cache adds the same kernels to every target, and an FP8 cache adds none.
+    model_class, plain = models[0]
+    sharded = replace(plain, mapping=replace(plain.mapping, dcp_size=2))
+    return [*models, (model_class, sharded)] if routing.route(sharded).target else models

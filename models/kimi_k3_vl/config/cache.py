@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from kimi_k3_vl.config.deployment import TOKENS_PER_PAGE, Deployment, Stage
 
 RECORD_PLANES = 6  # KDA records a verified row's raw q, k and v, its key, decay and innovation.
+LSE_COLUMNS = 8  # Between ranks, this many values after a latent carry its log-sum-exp.
+MAX_ABSORBED_TOKENS = 176  # From this many new tokens on, MLA's expanded form is always faster.
+MAX_SHARDED_APPENDS = 4  # Over a sharded cache, this many prompts are absorbed together.
 _ALIGNMENT = 16
 _FP32 = 4
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float8_e4m3fn": 1}
@@ -23,7 +26,8 @@ class CacheSpec:
     state: tuple[int, int, int]  # heads, value, key
     conv: tuple[int, int]  # channels, taps - 1
     record: tuple[int, int]  # planes, channels
-    page: tuple[int, int]  # tokens, latent and shared key
+    page: tuple[int, int]  # this rank's tokens, latent and shared key
+    dcp_size: int  # This many ranks share the 64 tokens of a page.
     draft_page: tuple[int, ...]  # layers, heads, key and value, tokens, head width
 
     @classmethod
@@ -32,6 +36,7 @@ class CacheSpec:
         config, drafter, ranks = deployment.config, deployment.drafter, deployment.mapping.tp_size
         stage = stage or Stage(0, range(config.num_layers), True)
         heads, dim = config.kda_heads // ranks, config.kda_head_dim
+        dcp_size = deployment.mapping.dcp_size
         draft_page: tuple[int, ...] = (0,)
         if drafter and stage.is_last:
             kv_heads = drafter.local_heads(ranks)[1]
@@ -43,7 +48,8 @@ class CacheSpec:
             state=(heads, dim, dim),
             conv=(3 * heads * dim, config.conv_taps - 1),
             record=(RECORD_PLANES, heads * dim),
-            page=(TOKENS_PER_PAGE, config.kv_rank + config.rope_dim),
+            page=(-(-TOKENS_PER_PAGE // dcp_size), config.kv_rank + config.rope_dim),
+            dcp_size=dcp_size,
             draft_page=draft_page,
         )
 
@@ -78,14 +84,20 @@ class CacheSpec:
         return self.kda_layers * self.kda_layer_bytes
 
     @property
+    def token_bytes(self) -> int:
+        """A token takes this much in one MLA layer, on a rank that holds it."""
+        return self.page[1] * _ITEM_BYTES[self.page_dtype]
+
+    @property
     def page_bytes(self) -> int:
-        latents = self.mla_layers * math.prod(self.page) * _ITEM_BYTES[self.page_dtype]
+        latents = self.mla_layers * self.page[0] * self.token_bytes
         return latents + math.prod(self.draft_page) * self.itemsize
 
     @property
     def page_format(self) -> str:
         """How the MLA cache is held, for people to read."""
-        return self.page_dtype
+        holders = f"sharded over {self.dcp_size} ranks" if self.dcp_size > 1 else "on every rank"
+        return f"{self.page_dtype}, {holders}"
 
     @property
     def record_bytes(self) -> int:

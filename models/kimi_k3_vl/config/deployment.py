@@ -22,6 +22,7 @@ class Mapping:
     moe_ep_size: int | None = None
     attention_dp: bool = False
     pp_partition: tuple[int, ...] | None = None  # Each stage has this many layers.
+    dcp_size: int = 1  # This many consecutive ranks of a stage share one copy of the MLA cache.
 
     @property
     def world_size(self) -> int:

@@ -118,6 +118,7 @@ class Options(_Section):
     pipeline_parallel_size: Count = 1
     pp_partition: Annotated[list[Count] | None, BeforeValidator(_names)] = None
     context_parallel_size: Annotated[int, Field(ge=1, le=1)] = 1
+    decode_context_parallel_size: Count = 1
     moe_tensor_parallel_size: Split = None
     moe_expert_parallel_size: Split = None
     enable_attention_dp: bool = False
@@ -188,6 +189,7 @@ class Options(_Section):
             moe_ep_size=self.moe_expert_parallel_size,
             attention_dp=self.enable_attention_dp,
             pp_partition=None if self.pp_partition is None else tuple(self.pp_partition),
+            dcp_size=self.decode_context_parallel_size,
         )
 
     def deployment(

@@ -113,6 +113,12 @@ def _sharding(config: ModelConfig, mapping: Mapping) -> Iterator[Criterion]:
             len(counts) == stages and sum(counts) == layers,
             f"give a count of layers for each of the {stages} stages, {layers} in all",
         )
+    yield Criterion(
+        "decode_context_parallel_size",
+        mapping.dcp_size,
+        mapping.tp_size % mapping.dcp_size == 0,
+        f"set it to a divisor of tensor_parallel_size ({mapping.tp_size})",
+    )
     yield one_of("enable_attention_dp", mapping.attention_dp, False)
     for setting, heads in (
         ("linear_attn_config.num_heads", config.kda_heads),
@@ -173,6 +179,9 @@ def _kernels(config: ModelConfig, mapping: Mapping) -> Iterator[Criterion]:
         mapping.tp_size <= MAX_GPU_RANKS,
         f"set it to at most {MAX_GPU_RANKS}, the most that the GPU kernels exchange between",
     )
+    if TOKENS_PER_PAGE % mapping.dcp_size:
+        remedy = "the GPU kernels share a page evenly; set it to a power of two"
+        yield Criterion("decode_context_parallel_size", mapping.dcp_size, False, remedy)
 
 
 def _drafter(drafter: DrafterConfig, ranks: int, on_gpu: bool) -> Iterator[Criterion]:

@@ -21,6 +21,9 @@ def network_cost(deployment: Deployment, gpus_per_node: int | None) -> str | Non
     # A layer sums twice, MLA gathers its latents, the experts add two, and the logits one.
     experts = max(0, config.num_layers - config.dense_layers)
     exchanges = 2 * config.num_layers + config.is_kda.count(False) + 2 * experts + 1
+    # A sharded cache adds a gather of the queries and a scatter of the results to each MLA layer.
+    if gpus_per_node % mapping.dcp_size:
+        exchanges += 2 * config.is_kda.count(False)
     least, most = (exchanges * each / 1000 for each in NETWORK_EXCHANGE_US)
     return (
         f"a tensor-parallel group of {mapping.tp_size} spans nodes of {gpus_per_node} GPUs, so a "

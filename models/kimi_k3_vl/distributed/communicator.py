@@ -34,6 +34,20 @@ class Communicator(Protocol):
         """Called between a push and its wait. Ranks that share a stream take turns here."""
 
 
+class AllToAll(Communicator, Protocol):
+    """The embedded host's communicators can also do this, which a sharded MLA cache needs."""
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Within each group of `len(x)` consecutive ranks, `x[i]` goes to the group's i-th rank,
+        and entry i of the result is what that rank sent here. `x` is contiguous."""
+
+
+def received_from_group(sent: Sequence[Tensor] | Tensor, rank: int) -> Tensor:
+    """The result of `all_to_all` on `rank`, from what every rank sent."""
+    size = len(sent[0])
+    return torch.stack([x[rank % size] for x in sent[rank - rank % size :][:size]])
+
+
 def sum_in_rank_order(parts: Sequence[Tensor] | Tensor) -> Tensor:
     """Accumulates in fp32 and rounds once."""
     dtype = parts[0].dtype

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,22 +10,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, MlaCache
+from kimi_k3_vl.config.cache import MAX_ABSORBED_TOKENS, MAX_SHARDED_APPENDS
 from kimi_k3_vl.distributed.communicator import Communicator
+from kimi_k3_vl.distributed.context_parallel import ContextGroup
+from kimi_k3_vl.layers.mla_sharded import sharded_decode, sharded_prefill
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from kimi_k3_vl.ops.mla.mla_append import mla_append
 from kimi_k3_vl.ops.mla.mla_decode import mla_decode
 from kimi_k3_vl.ops.mla.mla_prefill import mla_prefill
-from kimi_k3_vl.ops.mla.paging import MAX_CONTEXTS
+from kimi_k3_vl.ops.mla.paging import MAX_CONTEXTS, WHOLE
 from kimi_k3_vl.weights.shard import Shard
 
-_BREAK_EVEN = 176  # On a very long context, both forms take as long at this many new tokens.
 _KEYS_A_TOKEN = 3000  # Absorbing a token's query and output costs as much as this many keys.
 
 
 def absorbs(tokens: int, cached: int) -> bool:
     """Whether a context request attends to the latents themselves. Expanding one into a head's key
     and value costs as much as 410 scores, but makes each score 3.4 times cheaper."""
-    return tokens * (cached + _KEYS_A_TOKEN) < _BREAK_EVEN * cached
+    return tokens * (cached + _KEYS_A_TOKEN) < MAX_ABSORBED_TOKENS * cached
 
 
 class Run(NamedTuple):
@@ -37,11 +40,15 @@ class Run(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)  # A step's layers share its runs.
-def _runs(seq_lens: tuple[int, ...], cached_lens: tuple[int, ...], by_form: bool) -> list[Run]:
+def _runs(seq_lens: tuple[int, ...], cached_lens: tuple[int, ...], appends: int) -> list[Run]:
+    """An absorbed run has at most `appends` context requests. With 0, the forms are not parted."""
+
     def key(request: int) -> tuple[int, bool]:
         generates = request >= len(cached_lens)
-        absorbed = by_form and (generates or absorbs(seq_lens[request], cached_lens[request]))
-        return min(request, len(cached_lens) - 1) // MAX_CONTEXTS, absorbed
+        absorbed = appends > 0 and (generates or absorbs(seq_lens[request], cached_lens[request]))
+        return min(request, len(cached_lens) - 1) // (
+            appends if absorbed else MAX_CONTEXTS
+        ), absorbed
 
     runs, starts = [], [0, *itertools.accumulate(seq_lens)]
     for (_, absorbed), members in itertools.groupby(range(len(seq_lens)), key):
@@ -70,6 +77,12 @@ class Mla:
         self.v_up = kv_b[:, config.nope_dim :].clone()  # [heads, v_dim, kv_rank]
         self.out_proj = shard.shard_heads(f"{name}.o_proj.weight", axis=1)
         self.scale = (config.nope_dim + config.rope_dim) ** -0.5
+        self.group = (
+            ContextGroup(comm, shard.dcp_size, config, self.q_b) if shard.dcp_size > 1 else None
+        )
+        self.token_shard = self.group.shard if self.group else WHOLE
+        if self.group:
+            self.group.connect()
 
     def __call__(
         self, x: Tensor, batch: Batch, cache: MlaCache, out: Tensor | None = None
@@ -88,17 +101,23 @@ class Mla:
         """The gated heads, [tokens, heads * v_dim], which are written to `out` if it is given."""
         out = gate.new_empty(gate.shape) if out is None else out
         q = F.linear(self._append(latents, batch, cache), self.q_b)
-        for requests, rows, contexts, absorbed in _runs(batch.seq_lens, batch.cached_lens, True):
+        decode: Callable[..., Tensor] = mla_decode
+        prefill: Callable[..., None] = mla_prefill
+        if self.group:
+            decode = functools.partial(sharded_decode, self.group)
+            prefill = functools.partial(sharded_prefill, self.group)
+        appends = MAX_SHARDED_APPENDS if self.group else MAX_CONTEXTS
+        for requests, rows, contexts, absorbed in _runs(batch.seq_lens, batch.cached_lens, appends):
             paging = cache, batch.page_table[requests]
             if absorbed:
                 q_nope, q_pe = self.split_query(q[rows])
                 queries = torch.bmm(q_nope.transpose(0, 1), self.k_up.mT).transpose(0, 1)
-                mla_decode(
+                decode(
                     queries, q_pe, gate[rows], self.v_up, self.scale, *paging,
                     batch.kv_lens[requests], contexts, out[rows],
                 )  # fmt: skip
             else:
-                mla_prefill(
+                prefill(
                     q[rows].unflatten(1, (len(self.k_up), -1)), gate[rows], self.k_up, self.v_up,
                     self.scale, *paging, contexts, batch.cached_lens[requests], out[rows],
                 )  # fmt: skip
@@ -115,8 +134,8 @@ class Mla:
         parts = [
             mla_append(
                 Inbox.of(latents[rows]), self.q_norm, self.kv_norm, cache,
-                batch.page_table[requests], batch.kv_lens[requests], contexts,
+                batch.page_table[requests], batch.kv_lens[requests], contexts, self.token_shard,
             )
-            for requests, rows, contexts, _ in _runs(batch.seq_lens, batch.cached_lens, False)
+            for requests, rows, contexts, _ in _runs(batch.seq_lens, batch.cached_lens, 0)
         ]  # fmt: skip
         return torch.cat(parts) if len(parts) > 1 else parts[0]

@@ -69,7 +69,7 @@ class KimiK3:
         shard, drafter = self.open_shard(deployment, weights, comm, device), deployment.drafter
         weights.verify()
         self.config, self.comm, self.fusion = deployment.config, comm, fusion()
-        self.stage = deployment.stages[stage]
+        self.stage, self.dcp_size = deployment.stages[stage], deployment.mapping.dcp_size
         self.aux_layers = AuxLayers(drafter.taps, drafter.mixture) if drafter else AuxLayers()
         # This has the activations' width, type and device. It stands in for what a stage lacks.
         self.no_rows = torch.empty(0, self.config.hidden_size, dtype=shard.dtype, device=device)

@@ -96,6 +96,8 @@ def _fitted(
 ) -> Mapping | None:
     """The layout with few stages, in this range, at which the model fits the GPUs."""
     now, layers = plan.deployment.mapping, plan.deployment.config.num_layers
+    if mapping.tp_size % now.dcp_size == 0:
+        mapping = replace(mapping, dcp_size=now.dcp_size)
     # Beyond the first few counts, only powers of two are tried.
     counts = {*range(least, 2 * least + 3), *(2**n for n in range(layers.bit_length())), layers}
     least, most = min(least, layers), min(most or layers, layers)

@@ -75,9 +75,8 @@ class Metrics(Collector):
         ):
             yield GaugeMetricFamily(f"kimi_k3_{name}", meaning, value)
         spec = CacheSpec.of(self._engine.worker.deployment)
-        yield InfoMetricFamily(
-            "kimi_k3_cache", "How MLA's pages are held", {"dtype": spec.page_dtype}
-        )
+        labels = {"dtype": spec.page_dtype, "decode_context_parallel_size": str(spec.dcp_size)}
+        yield InfoMetricFamily("kimi_k3_cache", "How MLA's pages are held", labels)
         yield CounterMetricFamily(
             "kimi_k3_preemptions", "Times that a request gave up its pages", scheduler.preemptions
         )

@@ -33,6 +33,7 @@ class Shard:
     ) -> None:
         self.config, self.device = deployment.config, device
         self.rank, self.size = comm.rank, comm.size
+        self.dcp_size = deployment.mapping.dcp_size
         self.dtype: torch.dtype = getattr(torch, deployment.dtype)
         self._source, self._comm = source, comm
         self._progress = _Progress()

@@ -43,7 +43,7 @@ def test_a_script_on_16_processes_runs_once_and_matches_the_oracle_in_every_mode
     engines = [
         *map(support.target_options, list(support.TARGETS)[:2]),
         two_stages,
-        {"tensor_parallel_size": 16},
+        {"tensor_parallel_size": 16, "decode_context_parallel_size": 16},
     ]
     drafter = drafters.fitted("dspark", oracle.HERE / "tiny", tmp_path)
     engines.append(support.target_options("tp16_moetp4ep4") | {"speculative_config": drafter})

@@ -22,7 +22,8 @@ WANT = oracle.expected(CASE)
 
 @pytest.mark.gpu
 @pytest.mark.timeout(240)
-def test_two_stages_serve_over_nccl_in_graphs_with_a_drafter(tmp_path, monkeypatch):
+@pytest.mark.parametrize("shards", [1, 2], ids=["whole cache", "sharded cache"])
+def test_two_stages_serve_over_nccl_in_graphs_with_a_drafter(shards, tmp_path, monkeypatch):
     """NCCL lets ranks share a GPU if each claims a host of its own, and then uses sockets."""
     for name, value in {"SOCKET_IFNAME": "lo", "IB_DISABLE": "1", "NET": "Socket"}.items():
         monkeypatch.setenv(f"NCCL_{name}", value)
@@ -34,7 +35,7 @@ def test_two_stages_serve_over_nccl_in_graphs_with_a_drafter(tmp_path, monkeypat
         "max_num_tokens: 96\ncuda_graph_config: {batch_sizes: [2], num_tokens: [96]}\n"
     )
     serve = [*KIMI_K3, "serve", oracle.checkpoint(CASE), "--port", 0, "--config", options]
-    serve += ["--tp_size", 2, "--pp_size", 2]
+    serve += ["--tp_size", 2, "--pp_size", 2, "--set", f"decode_context_parallel_size={shards}"]
     ranks = [[":", "-n", 1, "env", f"NCCL_HOSTID=host{rank}", *serve] for rank in range(4)]
     with started([mpiexec(1)[0], *sum(ranks, [])[1:]]) as process:  # noqa: RUF017
         log = ""

@@ -169,7 +169,7 @@ def test_the_command_builds_the_samplers_kernel_and_on_request_a_drafters(monkey
         return {kernel.name for kernel in asked}
 
     plain, drafting = built(), built("--drafter", "demo-dspark")
-    assert {"sample", "kda_decode"} <= plain < drafting
+    assert {"sample", "kda_decode", "mla_broadcast", "mla_scatter"} <= plain < drafting
     assert {"draft_attend", "kda_verify", "accept"} <= drafting - plain
 
 

@@ -14,7 +14,7 @@ def test_passes_cover_each_requests_keys_in_order_within_the_span():
         plan, covered = plan_passes(new, cached, heads, span, 132), [0] * count
         for pieces in plan.passes:
             tiles = blocks = 0
-            for request, first, tokens, before, start, stop, *_, splits in pieces.tolist():
+            for request, first, tokens, before, _, start, stop, splits in pieces.tolist():
                 assert (first, tokens, before) == (
                     sum(new[:request]),
                     new[request],

@@ -87,6 +87,28 @@ def test_a_targets_workspaces_and_the_peak_of_a_chunk_are_bounded_closely(target
     assert peak(100, 73728) <= footprint.activations(100, 0)
 
 
+def test_a_sharded_fp8_cache_is_counted_and_its_scratch_does_not_grow_with_the_context():
+    config = dataclasses.replace(REAL, is_kda=(False,), vocab_size=1024)
+    mapping = dataclasses.replace(routing.target_mapping("tp8_moetp8ep1"), dcp_size=8)
+    deployment = Deployment(config, mapping, "sm_90", kv_dtype="fp8")
+    footprint = Footprint(deployment)
+    model, resident = build(routing.target_class("tp8_moetp8ep1"), deployment)
+    assert resident - footprint.weights() == pytest.approx(footprint.workspaces(), rel=0.01)
+    pages = range(1, 1 + pages_for(400_000))
+    capacity = Capacity(8, len(pages), 400_000, 8192)
+    caches, inputs = LayerCaches(footprint.cache, capacity, META), Inputs(capacity, 1, META)
+    assert caches[0].pages[0].nbytes == footprint.cache.page_bytes == 8 * 576
+
+    def peak(requests, tokens, cached):
+        rows = [ScheduledRequest([0] * tokens, cached, 1, pages)] * requests
+        with Allocations() as seen:
+            model.forward(inputs.load(SchedulerOutput(rows, [])), caches)
+        return seen.peak
+
+    assert peak(1, 300, 393_000) <= 1.01 * peak(1, 300, 131_000) <= footprint.activations(300, 1)
+    assert peak(8, 170, 393_000) <= footprint.activations(8 * 170, 8)
+
+
 @pytest.mark.parametrize(("case", "ranks"), [("dspark", 16), ("dflash", 2)])
 def test_a_drafters_weights_and_pages_are_exact(case, ranks):
     config = DrafterConfig.load(oracle.HERE / "drafters" / case)

@@ -29,7 +29,13 @@ __device__ inline void store_relaxed(uint4* place, uint4 v) {
                : "memory");
 }
 
-// A bf16 or float32 tensor, counted in 16-byte vectors.
+// Data that equals the sentinel is a negative zero, and is sent as zero.
+__device__ inline uint4 sendable(uint4 v) {
+  auto word = [](uint32_t x) { return x == kSentinel ? 0 : x; };
+  return {word(v.x), word(v.y), word(v.z), word(v.w)};
+}
+
+// Views a bf16 or float32 tensor as 16-byte vectors.
 template <int kAxes>
 View<uint4, kAxes> vectors_of(TensorView tensor, const char* name, const int (&shape)[kAxes]) {
   auto convert = [&](auto typed) {

@@ -199,7 +199,7 @@ __global__ void __maxnreg__(168 + 32 * kTiles)
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
   const int g = lane / 4, t = lane % 4, quarter = warp % 4, share = kTiles > 1 ? warp / 4 : 0;
   const Split split = a.splitting.of_block(blockIdx.x);
-  if (split.pages <= 0) return;
+  if (split.pages <= 0) return end_idle_block();
   init_barriers(shared.filled);
 
   // The divisions are done before the wait for the predecessor, off the critical path.
@@ -328,6 +328,7 @@ __global__ void __maxnreg__(168 + 32 * kTiles)
 
 template <class Element, int kTiles>
 void attend(const AttendArguments& a, DLDevice device, bool pdl) {
+  REQUIRE(a.paging.shard.page_rows() >= kRun) << "a narrow tile copies runs of " << kRun << " rows";
   const Grid grid{dim3(a.splitting.blocks), 128 * kTiles, 1, sizeof(Shared<Element, kTiles>)};
   launch(mla_attend_kernel<Element, kTiles>, grid, device, pdl, a);
 }

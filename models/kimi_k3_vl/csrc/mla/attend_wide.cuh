@@ -16,7 +16,7 @@ namespace wide {
 
 constexpr int kRows = 64, kSummers = 2 * kWarpgroup, kThreads = kWarpgroup + kSummers;
 constexpr int kSlabs = kCacheRow / kSlabColumns;
-constexpr int kLoader = 2 * kWarpgroup;  // This thread starts the copies.
+constexpr int kLoader = 2 * kWarpgroup;  // This thread copies a page's first part.
 // Of the 36 products over a query's columns, this many have their operand in registers.
 constexpr int kSteps = kCacheRow / 16, kHeld = 31;
 // Each stage has its own named barrier, from `kWeightsReady` on.
@@ -44,23 +44,35 @@ struct Shared {
   __device__ MBarrier& ready(int stage) { return kFp8 ? dequantized[stage] : landed[stage]; }
 };
 
-// Returns the pool's index of the page's first row, or -1 in other threads and past the last page.
+// A page is made of one page of the pool for each rank that shares the cache. Those parts are dealt
+// to the summers' warps first, since a warp starts its lanes' copies one after another.
+__device__ inline int own_part() { return threadIdx.x / 32 % 8 + threadIdx.x % 32 * 8; }
+
+// Returns the pool's index of the first row of this thread's part, or -1 if it copies nothing.
+// Parts past the request's end repeat the first, so that every page has as many bytes.
 __device__ inline int locate(const AttendArguments& a, const Split& split, int page) {
-  if (threadIdx.x != kLoader || page >= split.pages) return -1;
-  return a.paging.index(split.request, (split.first_page + page) * kPageTokens);
+  if (threadIdx.x < kWarpgroup || own_part() >= split.shard.ranks() || page >= split.pages)
+    return -1;
+  const int row = own_part() * split.shard.page_rows();
+  const bool exists = page * kPageTokens + row < split.remaining();
+  return a.paging.index(split.request, (split.first_page + page) * kPageTokens + exists * row);
 }
 
 template <class Element>
 __device__ inline void copy_page(const Arguments& a, Shared<Element>& shared, int page, int index) {
   if (index < 0) return;
-  const int stage = page % shared.kStages, bytes = kPageTokens * kCacheRow * sizeof(Element);
+  const Paging& paging = a.attention.paging;
+  const int stage = page % shared.kStages, rows = paging.shard.page_rows(), row = own_part() * rows;
   MBarrier& landed = shared.landed[stage];
   fence_refill();
-  landed.expect(bytes);
-  if (shared.kFp8) return landed.bulk_load(shared.raw(page), a.attention.paging.row(index), bytes);
+  if (threadIdx.x == kLoader) landed.expect(kPageTokens * kCacheRow * sizeof(Element));
+  if (shared.kFp8) {
+    return landed.bulk_load(shared.raw(page) + row * kCacheRow, paging.row(index),
+                            rows * kCacheRow);
+  }
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
-    load_slab(shared.stages[stage][slab], a.slabs, index, slab, landed);
+    load_slab(shared.stages[stage][slab] + row * kSlabRowBytes, a.slabs, index, slab, landed);
   }
 }
 
@@ -246,7 +258,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const AttendArguments& a = arguments.attention;
   pdl_launch_dependents();
   const Split split = a.splitting.of_block(blockIdx.x);
-  if (split.pages <= 0) return;
+  if (split.pages <= 0) return end_idle_block();
 
   // Pages without this step's rows are copied before the predecessor ends.
   const int indices[] = {locate(a, split, 0), locate(a, split, 1), locate(a, split, 2)};
@@ -254,6 +266,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == kLoader) {
     for (int i = 0; i < shared.kStages; ++i) shared.landed[i].init(), shared.dequantized[i].init();
   }
+  __syncthreads();
   for (int page = 0; page < 2; ++page) {
     if (page < old_pages) copy_page(arguments, shared, page, indices[page]);
   }

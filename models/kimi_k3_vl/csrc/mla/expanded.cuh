@@ -20,11 +20,11 @@ __device__ inline uint4 pack_row(const float4* c, bool lower) {
 
 // A piece pairs a request's new tokens with a span of its keys, which starts on a whole tile.
 struct Piece {
-  int request, first_token, tokens, cached, key_start, key_stop, splits;
+  int request, first_token, tokens, cached, length, key_start, key_stop, splits;
   int first_tile, first_block;
 };
 
-// `table` is a CPU tensor with a row for each piece, which holds its first seven fields.
+// `table` is a CPU tensor with a row for each piece, which holds its first eight fields.
 struct Pass {
   uint8_t* expanded;
   int count, heads, tiles = 0, blocks = 0;
@@ -32,12 +32,12 @@ struct Pass {
 
   Pass(TensorView table, TensorView scratch, int heads) : count(table.size(0)), heads(heads) {
     REQUIRE(table.device().device_type == kDLCPU && table.dtype() == dtype_of<int>() &&
-            table.IsContiguous() && table.size(1) == 7 && count <= kMaxContexts)
-        << "pieces must be at most " << kMaxContexts << " rows of seven int32 on the CPU";
+            table.IsContiguous() && table.size(1) == 8 && count <= kMaxContexts)
+        << "pieces must be at most " << kMaxContexts << " rows of eight int32 on the CPU";
     for (int i = 0; i < count; ++i) {
-      const int* row = static_cast<const int*>(table.data_ptr()) + 7 * i;
-      const Piece& piece =
-          pieces[i] = {row[0], row[1], row[2], row[3], row[4], row[5], row[6], tiles, blocks};
+      const int* row = static_cast<const int*>(table.data_ptr()) + 8 * i;
+      const Piece& piece = pieces[i] = {row[0], row[1], row[2], row[3], row[4],
+                                        row[5], row[6], row[7], tiles,  blocks};
       tiles += ceil_div(piece.key_stop - piece.key_start, kTile);
       blocks += ceil_div(piece.tokens, kTile) * heads * piece.splits;
     }

@@ -12,13 +12,17 @@ struct Results {
   using State = float4[kSums + 1][kConsumers];
 
   View<bf16, 2> out, gate;
+  View<float, 2> lse;  // It may be absent.
   State* states;
   Pass pass;
 
   Results(TensorView pieces, TensorView expanded, TensorView saved, TensorView gates,
-          TensorView heads)
+          TensorView heads, MaybeTensor log_sums)
       : out(view<bf16>(heads, "out", {-1, -1})),
         gate(view<bf16>(gates, "gate", {out.size[0], out.size[1]})),
+        lse(log_sums.has_value()
+                ? view<float>(log_sums.value(), "lse", {out.size[0], out.size[1] / kHeadDim}, 4)
+                : View<float, 2>{}),
         states(
             reinterpret_cast<State*>(view<float>(saved, "states", {-1, sizeof(State) / 4}).data)),
         pass(pieces, expanded, out.size[1] / kHeadDim) {
@@ -48,7 +52,7 @@ struct Item {
 };
 
 __host__ __device__ inline bool is_last(const Piece& piece) {
-  return piece.key_stop == piece.cached + piece.tokens;
+  return piece.key_stop == piece.length;
 }
 
 // Multiplies eight values by the sigmoids of their gates, which are rounded first.
@@ -69,6 +73,12 @@ __device__ void finish(const Results& a, const Item& item, float4 (&sums)[kTiles
                        const OnlineSoftmax& softmax, int first_column) {
   const float2 totals = softmax.row_sums();
   scale_rows(sums, {__fdividef(1, totals.x), __fdividef(1, totals.y)});
+  const bool lower = threadIdx.x % 4;
+  const int own = item.query() + 8 * lower;
+  if (a.lse.data && !first_column && threadIdx.x % 4 < 2 && own < item.piece.tokens) {
+    const float lse = lower ? softmax.max.y + __log2f(totals.y) : softmax.max.x + __log2f(totals.x);
+    *a.lse.at(item.piece.first_token + own, item.head) = lse * float(M_LN2);
+  }
   const int column = item.head * kHeadDim + first_column + threadIdx.x % 4 * 8;
   uint4 gates[2][kTiles / 4];
 #pragma unroll

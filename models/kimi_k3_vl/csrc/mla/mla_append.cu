@@ -1,4 +1,5 @@
-// A token has two blocks: one normalises its q_a, and the other writes its row of the cache.
+// A token has two blocks: one normalises its q_a, and the other writes its row of the cache, if
+// this rank holds it.
 #include "cluster.cuh"
 #include "fp8.cuh"
 #include "lamport.cuh"
@@ -29,14 +30,16 @@ __global__ void __launch_bounds__(1024) mla_append_kernel(const __grid_constant_
   if (cached) {
     const int request = a.requests.owner(token);
     const int from_end = a.requests.first_token(request + 1) - token;
-    out = a.paging.row(request, a.requests.length(request) - from_end);
+    const int position = a.requests.length(request) - from_end;
+    const TokenShard shard = a.paging.shard;
+    out = shard.holds(position) ? a.paging.row(request, position >> shard.shift) : nullptr;
   }
   const int each = a.inbox.vectors();
   const uint4 raw = active ? a.inbox.take(token, vector / each, vector % each) : uint4{};
   const Float8 x = raw;
   const float squares = reduce.sum(column < normed ? x.dot(x) : 0);
   pdl_wait();
-  if (!active) return;
+  if (!active || !out) return;
   const uint4 result = column < normed ? x.normed(squares, normed, a.eps, weight) : raw;
   if (cached && a.paging.is_fp8()) {
     static_cast<uint2*>(out)[column / 8] = quantize(result);
@@ -47,10 +50,10 @@ __global__ void __launch_bounds__(1024) mla_append_kernel(const __grid_constant_
 
 void mla_append(TensorView parts, int timeout_ms, TensorView q_norm, TensorView kv_norm, double eps,
                 TensorView pages, int page_offset, TensorView page_table, TensorView kv_lens,
-                Shape contexts, TensorView q_a, bool pdl) {
+                Shape contexts, Shape shard, TensorView q_a, bool pdl) {
   const int tokens = q_a.size(0), q_rank = q_norm.size(0);
   const Arguments a{Inbox::of<bf16>(parts, timeout_ms, tokens),
-                    Paging(pages, page_offset, page_table, kv_lens.size(0)),
+                    Paging(pages, page_offset, page_table, kv_lens.size(0), TokenShard(shard)),
                     view<bf16>(q_norm, "q_norm", {q_rank}),
                     view<bf16>(kv_norm, "kv_norm", {kLatent}),
                     view<bf16>(q_a, "q_a", {tokens, q_rank}),

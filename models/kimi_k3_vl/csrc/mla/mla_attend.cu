@@ -12,17 +12,20 @@ void attend(const AttendArguments& a, bool portable, DLDevice device, bool pdl) 
 // `portable` takes the form that Blackwell runs, so that Hopper can test it.
 void mla_attend(TensorView absorbed, TensorView q_pe, double scale, TensorView pages,
                 int page_offset, TensorView page_table, TensorView kv_lens, Shape contexts,
-                TensorView sums, TensorView lse, bool portable, bool pdl) {
+                Shape token_shard, TensorView sums, TensorView lse, int multiprocessors,
+                bool portable, bool pdl) {
   const int tokens = absorbed.size(0), heads = absorbed.size(1);
   const int blocks = sums.size(0), rows = sums.size(1);
   REQUIRE(rows == 8 || rows == 16 || rows == wide::kRows) << "no kernel takes " << rows << " rows";
-  const AttendArguments a{Paging(pages, page_offset, page_table, kv_lens.size(0)),
-                          view<bf16>(absorbed, "absorbed", {tokens, heads, kLatent}),
-                          view<bf16>(q_pe, "q_pe", {tokens, heads, kCacheRow - kLatent}),
-                          view<float>(sums, "sums", {blocks, rows, kLatent}),
-                          view<float>(lse, "lse", {blocks, rows}),
-                          float(scale * M_LOG2E),
-                          Splitting(Requests(kv_lens, contexts, tokens), heads, rows, blocks)};
+  const TokenShard shard(token_shard);
+  const AttendArguments a{
+      Paging(pages, page_offset, page_table, kv_lens.size(0), shard),
+      view<bf16>(absorbed, "absorbed", {tokens, heads, kLatent}),
+      view<bf16>(q_pe, "q_pe", {tokens, heads, kCacheRow - kLatent}),
+      view<float>(sums, "sums", {blocks, rows, kLatent}),
+      view<float>(lse, "lse", {blocks, rows}),
+      float(scale * M_LOG2E),
+      Splitting(Requests(kv_lens, contexts, tokens), shard, heads, rows, blocks, multiprocessors)};
   (a.paging.is_fp8() ? attend<e4m3> : attend<bf16>)(a, portable, sums.device(), pdl);
 }
 

@@ -181,8 +181,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 // `portable` takes the form that Blackwell runs, so that Hopper can test it.
 void mla_flash(TensorView q, double scale, TensorView pieces, TensorView expanded,
-               TensorView states, TensorView gate, TensorView out, bool portable, bool pdl) {
-  const Results results(pieces, expanded, states, gate, out);
+               TensorView states, TensorView gate, TensorView out, MaybeTensor lse, bool portable,
+               bool pdl) {
+  const Results results(pieces, expanded, states, gate, out, lse);
   const Arguments a{results,
                     view<bf16>(q, "q", {results.out.size[0], results.pass.heads, kQueryDim}),
                     float(scale * M_LOG2E)};

@@ -30,8 +30,8 @@ __global__ void __launch_bounds__(kConsumers)
 
 // It launches nothing unless the pass finishes a piece that has several splits.
 void mla_merge(TensorView pieces, TensorView expanded, TensorView states, TensorView gate,
-               TensorView out, bool pdl) {
-  const Arguments a{{pieces, expanded, states, gate, out}};
+               TensorView out, MaybeTensor lse, bool pdl) {
+  const Arguments a{{pieces, expanded, states, gate, out, lse}};
   int blocks = 0;
   for (int i = 0; i < a.pass.count; ++i) {
     const Piece& piece = a.pass.pieces[i];

@@ -1,58 +1,20 @@
 // Merges each query row's splits by their log-sum-exp, multiplies the latent by v_up, and gates it.
 //
 // A few rows are spread over many SMs, for the least latency. Many rows share each load of v_up.
+#include "merging.cuh"
 #include "mma.cuh"
-#include "softmax.cuh"
-#include "splitting.cuh"
 
 struct Arguments {
-  const float *sums, *lse;
+  SplitResults results;
   View<bf16, 3> v_up;
   View<bf16, 2> gate, out;
-  int tokens_a_block;
+  int tokens_a_block, ranks;  // With `ranks`, a token has a split from each, and no `splitting`.
   Splitting splitting;
-};
 
-// This is a weighted sum of some of a row's splits, over `kVectors` times 4 columns that are 128
-// apart.
-template <int kVectors>
-struct Merge {
-  float4 sums[kVectors] = {};
-  float max = kLowestScore, weight = 0;
-
-  // It takes every `step`-th split from `first` on, with `kBatch` of them in flight.
-  template <int kBatch>
-  __device__ void add(const Arguments& a, Partials partials, int first, int step, int column) {
-    for (; first < partials.count; first += step * kBatch) {
-      float lse[kBatch];
-      float4 parts[kBatch][kVectors];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const bool exists = first + i * step < partials.count;
-        const int64_t row = partials.first + (first + i * step) * partials.stride;
-        lse[i] = exists ? a.lse[row] : -INFINITY;
-#pragma unroll
-        for (int j = 0; j < kVectors; ++j) {
-          const float* place = a.sums + row * kLatent + column + 128 * j;
-          parts[i][j] = exists ? as_floats(load16(place)) : float4{};
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) add(lse[i], 1, parts[i]);
-    }
-  }
-
-  __device__ void add(float other_max, float other_weight, const float4* other) {
-    const float top = fmaxf(max, other_max);
-    const float old = fast_exp2(max - top), fresh = fast_exp2(other_max - top);
-#pragma unroll
-    for (int j = 0; j < kVectors; ++j) {
-      const float4 s = sums[j], p = other[j];
-      sums[j] = {s.x * old + p.x * fresh, s.y * old + p.y * fresh, s.z * old + p.z * fresh,
-                 s.w * old + p.w * fresh};
-    }
-    weight = weight * old + other_weight * fresh;
-    max = top;
+  __device__ Partials of_query(int token, int head) const {
+    const int heads = v_up.size[0];
+    return ranks ? Partials{token * ranks * heads + head, heads, ranks}
+                 : splitting.of_query(token, head);
   }
 };
 
@@ -80,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const __grid_const
   for (int i = 0; i < kCluster; ++i) {
     v_up[i] = load16(a.v_up.at(head, i * kOwned + row, block * kColumns + 8 * part));
   }
-  const Partials partials = a.splitting.of_query(token, head);
+  const Partials partials = a.of_query(token, head);
   init_barriers(barriers);
   if (thread == 0) barriers[0].expect(sizeof(products));
   pdl_wait();
@@ -89,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const __grid_const
   const bf16 gate = *a.gate.at(token, value);
   const int group = thread / (kColumns / 4), column = 4 * (thread % (kColumns / 4));
   Merge<1> merge;
-  merge.add<4>(a, partials, group, kGroups, block * kColumns + column);
+  merge.add<4>(a.results, partials, group, kGroups, block * kColumns + column);
   *reinterpret_cast<float4*>(&group_sums[group][column]) = merge.sums[0];
   if (column == 0) group_max[group] = merge.max, group_weights[group] = merge.weight;
   __syncthreads();
@@ -127,12 +89,11 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const __grid_const
 // memory. Then a warp multiplies 16 of its rows by 8 tokens' latents.
 namespace many {
 
-constexpr int kWarps = 16, kThreads = 32 * kWarps;
+constexpr int kWarps = BlockMerge::kWarps, kThreads = BlockMerge::kThreads;
 
 struct Shared {
   bf16 v_up[kHeadDim][kLatent + 8], latents[kWarps][kLatent + 8];
-  float4 sums[kWarps][kLatent / 4];
-  float max[kWarps], weights[kWarps];
+  BlockMerge merge;
   MBarrier landed[1];
 };
 
@@ -149,7 +110,7 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const __grid_const
     shared.landed[0].bulk_load(shared.v_up[row], a.v_up.at(head, row), kLatent * sizeof(bf16));
   }
   const int own = warp / warps_each;
-  const Partials partials = own < tokens ? a.splitting.of_query(first + own, head) : Partials{};
+  const Partials partials = own < tokens ? a.of_query(first + own, head) : Partials{};
   pdl_wait();
 
   // These are the tokens and values of this lane's part of the product.
@@ -159,24 +120,9 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const __grid_const
   for (int i = 0; i < 4; ++i) {
     gates[i] = *a.gate.at(first + min(token + i % 2, tokens - 1), value + i / 2 * 8);
   }
-  Merge<4> own_splits;
-  own_splits.add<3>(a, partials, warp % warps_each, warps_each, 4 * lane);
-#pragma unroll
-  for (int j = 0; j < 4; ++j) shared.sums[warp][32 * j + lane] = own_splits.sums[j];
-  if (lane == 0) shared.max[warp] = own_splits.max, shared.weights[warp] = own_splits.weight;
-  __syncthreads();
-
-  for (int row = warp / 4; row < tokens; row += 4) {
-    Merge<1> all;
-#pragma unroll 4
-    for (int i = row * warps_each; i < (row + 1) * warps_each; ++i) {
-      all.add(shared.max[i], shared.weights[i], &shared.sums[i][thread % 128]);
-    }
-    const float4 s = all.sums[0];
-    const float f = __fdividef(1, all.weight);
-    reinterpret_cast<uint2*>(shared.latents[row])[thread % 128] = {pack_bf16(s.x * f, s.y * f),
-                                                                   pack_bf16(s.z * f, s.w * f)};
-  }
+  shared.merge.run(a.results, partials, tokens, warps_each, [&](int row, uint2 columns, float) {
+    reinterpret_cast<uint2*>(shared.latents[row])[thread % 128] = columns;
+  });
   __syncthreads();
   if (warp / 8 * 8 >= tokens) return;
 
@@ -200,19 +146,21 @@ __global__ void __launch_bounds__(kThreads) mla_output_kernel(const __grid_const
 
 }  // namespace many
 
-void mla_output(TensorView sums, TensorView lse, TensorView kv_lens, Shape contexts,
+// Without `kv_lens`, `sums` is [tokens * ranks, heads, 512], as `mla_receive` leaves it.
+void mla_output(TensorView sums, TensorView lse, MaybeTensor kv_lens, Shape contexts,
                 TensorView v_up, TensorView gate, TensorView out, int multiprocessors, bool pdl) {
   const int tokens = out.size(0), heads = v_up.size(0), blocks = sums.size(0), rows = sums.size(1);
-  REQUIRE(sums.IsContiguous() && lse.IsContiguous()) << "sums and lse must be contiguous";
-  int each = 1;
-  while (each < many::kWarps && ceil_div(tokens, each) * heads > multiprocessors) each *= 2;
-  const Arguments a{view<float>(sums, "sums", {blocks, rows, kLatent}).data,
-                    view<float>(lse, "lse", {blocks, rows}).data,
-                    view<bf16>(v_up, "v_up", {heads, kHeadDim, kLatent}),
-                    view<bf16>(gate, "gate", {tokens, heads * kHeadDim}, 2),
-                    view<bf16>(out, "out", {tokens, heads * kHeadDim}),
-                    each,
-                    Splitting(Requests(kv_lens, contexts, tokens), heads, rows, blocks)};
+  const int each = BlockMerge::rows_a_block(tokens, heads, multiprocessors);
+  Arguments a{SplitResults(sums, lse), view<bf16>(v_up, "v_up", {heads, kHeadDim, kLatent}),
+              view<bf16>(gate, "gate", {tokens, heads * kHeadDim}, 2),
+              view<bf16>(out, "out", {tokens, heads * kHeadDim}), each};
+  if (kv_lens.has_value()) {
+    a.splitting = Splitting(Requests(kv_lens.value(), contexts, tokens), {}, heads, rows, blocks,
+                            multiprocessors);
+  } else {
+    REQUIRE(rows == heads && blocks % tokens == 0) << "each token needs all heads from each rank";
+    a.ranks = blocks / tokens;
+  }
   if (tokens * heads <= few::kMaxRows) {
     const Grid grid{dim3(few::kCluster, heads, tokens), few::kThreads, few::kCluster};
     return launch(few::mla_output_kernel, grid, out.device(), pdl, a);

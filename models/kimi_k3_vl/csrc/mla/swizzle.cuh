@@ -14,15 +14,16 @@ __device__ inline int swizzled(int row, int vector) {
   return row * kSlabRowBytes + 16 * (vector ^ row % 8);
 }
 
-// Describes a dense matrix whose boxes are slabs of 64 rows.
-inline CUtensorMap make_slab_map(void* data, int64_t rows, int row_bytes) {
+// Describes a dense matrix whose boxes are slabs of `box_rows`.
+inline CUtensorMap make_slab_map(void* data, int64_t rows, int row_bytes,
+                                 cuuint32_t box_rows = kPageTokens) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   const cuuint64_t sizes[] = {cuuint64_t(row_bytes / 2), cuuint64_t(rows)}, pitch = row_bytes;
-  const cuuint32_t box[] = {kSlabColumns, kPageTokens}, steps[] = {1, 1};
+  const cuuint32_t box[] = {kSlabColumns, box_rows}, steps[] = {1, 1};
   CUtensorMap map;
   const bool done = encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, data, sizes, &pitch,
                                      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -33,10 +34,11 @@ inline CUtensorMap make_slab_map(void* data, int64_t rows, int row_bytes) {
 }
 
 inline CUtensorMap make_slab_map(const Paging& paging) {
-  return make_slab_map(paging.pool, int64_t(paging.pages) * kPageTokens, paging.row_bytes);
+  const int rows = paging.shard.page_rows();
+  return make_slab_map(paging.pool, int64_t(paging.pages) * rows, paging.row_bytes, rows);
 }
 
-// Copies the `slab`-th 128 bytes of 64 rows.
+// Copies the `slab`-th 128 bytes of a box's rows.
 __device__ inline void load_slab(void* place, const CUtensorMap& map, int row, int slab,
                                  MBarrier& barrier) {
   asm volatile(

@@ -9,7 +9,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 
-from kimi_k3_vl.distributed.communicator import Communicator, sum_in_rank_order
+from kimi_k3_vl.distributed.communicator import Communicator, received_from_group, sum_in_rank_order
 from kimi_k3_vl.distributed.ranks import OneProcess
 
 T = TypeVar("T")
@@ -77,6 +77,9 @@ class _TurnTaker:
         stacked = getcurrent().parent.switch(_Call(_all_gather, x))
         return stacked.clone() if out is None else out.copy_(stacked)
 
+    def all_to_all(self, x: Tensor) -> Tensor:
+        return getcurrent().parent.switch(_Call(_all_to_all, x))
+
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return getcurrent().parent.switch(_Call(_connect, inbox))
 
@@ -95,6 +98,10 @@ def _reduce_scatter(parts: list[Tensor]) -> list[Tensor]:
 
 def _all_gather(parts: list[Tensor]) -> list[Tensor]:
     return [torch.stack(parts)] * len(parts)
+
+
+def _all_to_all(parts: list[Tensor]) -> list[Tensor]:
+    return [received_from_group(parts, rank) for rank in range(len(parts))]
 
 
 def _connect(inboxes: list[Tensor]) -> list[list[Tensor]]:

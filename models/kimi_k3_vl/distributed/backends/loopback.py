@@ -36,6 +36,9 @@ class Loopback:
         echo(x, out)
         return out
 
+    def all_to_all(self, x: Tensor) -> Tensor:
+        return x.clone()
+
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return list(inbox.unbind(1))
 

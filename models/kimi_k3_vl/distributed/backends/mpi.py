@@ -14,7 +14,7 @@ from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.distributed import peer_memory
 from kimi_k3_vl.distributed.backends import nccl
 from kimi_k3_vl.distributed.backends.mpi_world import Group, World
-from kimi_k3_vl.distributed.communicator import Communicator, sum_in_rank_order
+from kimi_k3_vl.distributed.communicator import Communicator, received_from_group, sum_in_rank_order
 from kimi_k3_vl.distributed.context import ParallelContext
 from kimi_k3_vl.distributed.ranks import Channel, Links
 from kimi_k3_vl.errors import ConfigError
@@ -131,6 +131,9 @@ class _MpiCommunicator:
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         everyone = self._group.allgather_tensor(x)
         return everyone.to(x.device) if out is None else out.copy_(everyone)
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        return received_from_group(self._group.allgather_tensor(x), self.rank).to(x.device)
 
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return peer_memory.connect(inbox, self.rank, self._group.allgather)

@@ -76,6 +76,12 @@ class NcclCommunicator:
         _all_gather(everyone.view(-1), x.flatten(), self._group)
         return everyone
 
+    def all_to_all(self, x: Tensor) -> Tensor:
+        counts = [int(peer // len(x) == self.rank // len(x)) for peer in range(self.size)]
+        received = x.new_empty(x.shape)
+        dist.all_to_all_single(received, x, counts, counts, self._group)
+        return received
+
     def connect(self, inbox: Tensor) -> list[Tensor]:
         return peer_memory.connect(inbox, self.rank, self._allgather)
 

@@ -11,7 +11,15 @@ from kimi_k3_vl.ops.comm.lamport import Inbox, example_inbox, share_of
 from kimi_k3_vl.ops.core.launch import run_cuda
 from kimi_k3_vl.ops.core.maths import rms_norm
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs
-from kimi_k3_vl.ops.mla.paging import FP8, example_paging, new_tokens, pool_of, require_paged
+from kimi_k3_vl.ops.mla.paging import (
+    FP8,
+    WHOLE,
+    TokenShard,
+    example_paging,
+    new_tokens,
+    pool_of,
+    require_paged,
+)
 
 LATENT_EPS = 1e-6  # Moonshot's code leaves these two norms at their default, not `rms_norm_eps`.
 
@@ -30,7 +38,7 @@ class MlaAppend(Op):
     """Gathers the latents of each request's last tokens from `inbox`, caches them, and returns
     their q_a. The leading requests have `contexts` tokens, and the others all have as many.
 
-    An FP8 cache gets the same rows, rounded again and saturated.
+    An FP8 cache gets the same rows, rounded again and saturated. Only those of `shard` are kept.
     """
 
     MUTATES = ("cache",)
@@ -43,22 +51,26 @@ class MlaAppend(Op):
         Cell("prompts, then drafts", lengths=[70, 1, 200, 9, 66], contexts=(70, 1, 9), each=4),
         Cell("more tokens than a grid's axis", lengths=[70_001], q_rank=8, ranks=1, each=70_000),
         Cell("FP8, with keys past its range", lengths=[70, 3], contexts=(9,), fp8=True),
+        Cell(
+            "an eighth of the tokens", lengths=[70, 3, 68], contexts=(69,), shard=TokenShard(3, 8)
+        ),
+        Cell("half of them, in FP8", lengths=[8, 67], each=8, fp8=True, shard=TokenShard(1, 2)),
     )
 
     def launch(
         self, inbox: Inbox, q_norm: Tensor, kv_norm: Tensor, cache: MlaCache, page_table: Tensor,
-        kv_lens: Tensor, contexts: tuple[int, ...] = (),
+        kv_lens: Tensor, contexts: tuple[int, ...] = (), shard: TokenShard = WHOLE,
     ) -> Tensor:  # fmt: skip
         q_a = q_norm.new_empty(len(inbox.parts), len(q_norm))
         run_cuda(
             "mla_append", q_a.device, inbox.parts, inbox.timeout_ms, q_norm, kv_norm, LATENT_EPS,
-            *pool_of(cache), page_table, kv_lens, contexts, q_a,
+            *pool_of(cache), page_table, kv_lens, contexts, tuple(shard), q_a,
         )  # fmt: skip
         return q_a
 
     def reference(
         self, inbox: Inbox, q_norm: Tensor, kv_norm: Tensor, cache: MlaCache, page_table: Tensor,
-        kv_lens: Tensor, contexts: tuple[int, ...] = (),
+        kv_lens: Tensor, contexts: tuple[int, ...] = (), shard: TokenShard = WHOLE,
     ) -> Tensor:  # fmt: skip
         q_a, rows = _normalise(inbox.take().flatten(1), q_norm, kv_norm, cache)
         counts = kv_lens.new_tensor(new_tokens(contexts, len(kv_lens), len(rows)))
@@ -69,18 +81,21 @@ class MlaAppend(Op):
         pages = page_table[owners, positions // TOKENS_PER_PAGE].long() + cache.page_offset
         if cache.pages.dtype == FP8:
             rows = rows.clamp(-torch.finfo(FP8).max, torch.finfo(FP8).max).to(FP8)
-        cache.pages[pages, positions % TOKENS_PER_PAGE] = rows
+        tokens = positions % TOKENS_PER_PAGE
+        own = slice(None) if shard.ranks == 1 else tokens % shard.ranks == shard.rank
+        cache.pages[pages[own], tokens[own] // shard.ranks] = rows[own]
         return q_a
 
     def is_valid(
         self, inbox: Inbox, q_norm: Tensor, kv_norm: Tensor, cache: MlaCache, page_table: Tensor,
-        kv_lens: Tensor, contexts: tuple[int, ...] = (),
+        kv_lens: Tensor, contexts: tuple[int, ...] = (), shard: TokenShard = WHOLE,
     ) -> None:  # fmt: skip
         require_paged(cache, page_table, kv_lens, contexts, len(inbox.parts))
 
     def example(
         self, draw: RandomInputs, lengths: list[int], q_rank: int = 1536, ranks: int = 16,
         each: int = 1, contexts: tuple[int, ...] = (), fp8: bool = False,
+        shard: TokenShard = WHOLE,
     ) -> dict[str, Any]:  # fmt: skip
         tokens = sum(contexts) + each * (len(lengths) - len(contexts))
         parts = draw.normal(tokens, ranks, share_of(q_rank + 576, ranks), std=300 if fp8 else 1)
@@ -88,7 +103,8 @@ class MlaAppend(Op):
             "inbox": example_inbox(parts, polled=ranks > 1),
             "q_norm": draw.normal(q_rank),
             "kv_norm": draw.normal(512),
-            **example_paging(draw, lengths, fp8),
+            **example_paging(draw, lengths, fp8, shard),
+            "shard": shard,
             "contexts": contexts,
         }
 

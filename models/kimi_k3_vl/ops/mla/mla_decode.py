@@ -1,6 +1,5 @@
 """Absorbed MLA attention of a few tokens a request over the paged cache, with values and gate."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,15 +9,15 @@ from kimi_k3_vl.batch import MlaCache
 from kimi_k3_vl.ops.core.launch import multiprocessors, run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs
 from kimi_k3_vl.ops.mla.paging import (
-    causal_attention,
+    WHOLE,
     example_paging,
     new_tokens,
-    pool_of,
+    paged_attention,
     require_paged,
     row_slices,
 )
+from kimi_k3_vl.ops.mla.splits import attend_splits, gated_values
 
-_MAX_WAVES = 4
 _RAGGED = {"lengths": [700, 11, 4100, 64, 129], "contexts": (33, 11, 70), "each": 3, "heads": 6}
 
 
@@ -28,12 +27,12 @@ class MlaDecode(Op):
     the others all have as many. `v_up` is [heads, v_dim, kv_rank]. Returns [tokens, heads * v_dim],
     in `out` if that is given.
 
-    With `portable`, Hopper runs the `mma.sync` form that Blackwell always does.
+    With `portable`, Hopper runs the `mma.sync` form that Blackwell always does. The kernel reads
+    all but this step's rows before its predecessor ends.
     """
 
     MUTATES = ("out",)
     RMS_ULPS = 2  # The kernel also rounds the attention weights.
-    note = "Reads all but this step's rows before its predecessor ends."
     CELLS = (
         Cell("the real step", lengths=[1024], heads=6),
         Cell("lengths around a page's end", lengths=[1, 63, 64, 65, 700, 2049, 5, 128], heads=6),
@@ -41,8 +40,9 @@ class MlaDecode(Op):
         Cell("the widest step", lengths=list(range(200, 2120, 15)), heads=6),
         Cell("more requests than multiprocessors", lengths=list(range(1, 450, 3)), heads=6),
         Cell("one long context among short ones", lengths=[3] * 40 + [50_001, 70], heads=12),
+        Cell("long contexts, in several waves", lengths=[16_001] * 39 + [70], heads=12),
         Cell("drafts, which attend causally", lengths=[8, 67, 1030], heads=6, each=8),
-        Cell("drafts in tiles of 8 rows", lengths=[1027], heads=3, each=7),
+        Cell("drafts that fill part of a tile", lengths=[1027], heads=3, each=7),
         Cell("drafts in the real step", lengths=[1024], heads=6, each=8),
         Cell("drafts at 12 heads, in long splits", lengths=[40_003, 8, 9_217], heads=12, each=8),
         Cell("the longest block of drafts", lengths=[140], heads=6, each=16),
@@ -64,17 +64,11 @@ class MlaDecode(Op):
         cache: MlaCache, page_table: Tensor, kv_lens: Tensor, contexts: tuple[int, ...] = (),
         out: Tensor | None = None, portable: bool = False,
     ) -> Tensor:  # fmt: skip
-        (tokens, heads, rank), device = absorbed.shape, absorbed.device
-        sms = multiprocessors(device)
-        shape = _grid(contexts, tokens, heads, *page_table.shape, sms)
-        sums = torch.empty(*shape, rank, dtype=torch.float32, device=device)
-        lse = sums.new_empty(shape)
-        out = gate.new_empty(gate.shape) if out is None else out
-        run_cuda(
-            "mla_attend", device, absorbed, q_pe, scale, *pool_of(cache), page_table, kv_lens,
-            contexts, sums, lse, portable,
-        )  # fmt: skip
-        run_cuda("mla_output", device, sums, lse, kv_lens, contexts, v_up, gate, out, sms)
+        sums, lse = attend_splits(
+            absorbed, q_pe, scale, cache, page_table, kv_lens, contexts, WHOLE, portable
+        )
+        out, sms = gate.new_empty(gate.shape) if out is None else out, multiprocessors(gate.device)
+        run_cuda("mla_output", gate.device, sums, lse, kv_lens, contexts, v_up, gate, out, sms)
         return out
 
     def reference(
@@ -85,13 +79,12 @@ class MlaDecode(Op):
         queries, rank = scale * torch.cat([absorbed, q_pe], -1).float(), absorbed.shape[2]
         each = row_slices(new_tokens(contexts, len(kv_lens), len(queries)))
         latents = [
-            causal_attention(
+            paged_attention(
                 queries[rows].transpose(0, 1), cache, pages, length, lambda x: (x, x[:, :rank])
-            )
+            )[0]
             for rows, pages, length in zip(each, page_table, kv_lens.tolist(), strict=True)
         ]
-        values = (torch.cat(latents, 1) @ v_up.float().mT).transpose(0, 1)
-        return torch.mul(values.flatten(1).to(gate.dtype), gate.sigmoid(), out=out)
+        return gated_values(torch.cat(latents, 1), gate, v_up, out)
 
     def is_valid(
         self, absorbed: Tensor, q_pe: Tensor, gate: Tensor, v_up: Tensor, scale: float,
@@ -115,20 +108,6 @@ class MlaDecode(Op):
             "contexts": contexts,
             "portable": portable,
         }
-
-
-@functools.lru_cache(maxsize=256)
-def _grid(
-    contexts: tuple[int, ...], tokens: int, heads: int, requests: int, max_pages: int, sms: int
-) -> tuple[int, int]:
-    """The blocks, and the query rows of each. `csrc/mla/splitting.cuh` deals the blocks out."""
-    rows = [heads * count for count in new_tokens(contexts, requests, tokens)]
-    tile_rows = 8 if max(rows) <= 8 else 16 if max(rows) <= 16 else 64
-    tiles = sum(-(-count // tile_rows) for count in rows)
-    # An append is bound by arithmetic, so its tiles are split further, to leave few SMs idle.
-    waves = min(-(-4 * tiles // sms), _MAX_WAVES) if contexts else 1
-    most = max_pages * tiles * tile_rows // 8  # A block takes at least a page and 8 rows.
-    return max(tiles, min(waves * sms, most)), tile_rows
 
 
 mla_decode = MlaDecode()

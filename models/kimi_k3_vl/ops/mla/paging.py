@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,20 @@ from kimi_k3_vl.ops.core.op import RandomInputs, require
 FP8 = torch.float8_e4m3fn
 MAX_CONTEXTS = 64  # One call takes this many: see `kMaxContexts` in `csrc/include/paging.cuh`.
 _SCORES_AT_ONCE = 1 << 24
+
+
+class TokenShard(NamedTuple):
+    """Of a page's tokens, a rank holds every `ranks`-th from `rank` on, in consecutive rows."""
+
+    rank: int = 0
+    ranks: int = 1
+
+    def of(self, pages: Tensor) -> Tensor:
+        """This rank's rows of whole pages."""
+        return pages[:, self.rank :: self.ranks]
+
+
+WHOLE = TokenShard()
 
 
 def pool_of(cache: MlaCache) -> tuple[Tensor, int]:
@@ -46,19 +60,21 @@ def row_slices(counts: Sequence[int]) -> Iterator[slice]:
     return itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(counts)]))
 
 
-def causal_attention(
+def paged_attention(
     queries: Tensor, cache: MlaCache, pages: Tensor, length: int,
-    keys_and_values: Callable[[Tensor], tuple[Tensor, Tensor]],
-) -> Tensor:  # fmt: skip
-    """[heads, tokens, values] for the scaled fp32 `queries` of a request's last tokens. The cache
-    is taken a span at a time, and the spans are merged by their log-sum-exp."""
+    keys_and_values: Callable[[Tensor], tuple[Tensor, Tensor]], causal: bool = True,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """[heads, tokens, values] and the log-sum-exp, for scaled fp32 `queries`. They are the last of
+    the `length` tokens if `causal`, and otherwise follow them. The cache is taken a span at a time.
+    """
     heads, tokens, _ = queries.shape
+    cached = length - tokens * causal
     step = min(max(_SCORES_AT_ONCE // (heads * tokens), TOKENS_PER_PAGE), TOKENS_AT_ONCE)
     for start in range(0, length, step):
         keys, values = keys_and_values(cached_rows(cache, pages, start, min(start + step, length)))
-        first = max(0, start - (length - tokens))  # Earlier queries see none of this span.
+        first = max(0, start - cached)  # Earlier queries see none of this span.
         scores = queries[:, first:] @ keys.mT
-        if (seen := length - tokens + first + 1 - start) < scores.shape[2]:
+        if (seen := cached + first + 1 - start) < scores.shape[2]:
             scores += scores.new_full(scores.shape[1:], -torch.inf).triu_(seen)
         top = scores.amax(-1, keepdim=True)
         total = scores.sub_(top).exp_().sum(-1, keepdim=True)
@@ -68,7 +84,7 @@ def causal_attention(
         else:
             out[:, first:].lerp_(part, (part_lse - lse[:, first:]).sigmoid())
             lse[:, first:] = lse[:, first:].logaddexp(part_lse)
-    return out
+    return out, lse
 
 
 def require_paged(
@@ -83,7 +99,9 @@ def require_paged(
     require(((used >= 0) & (used < len(cache.pages))).all(), "a page is outside the pool")
 
 
-def example_paging(draw: RandomInputs, lengths: list[int], fp8: bool = False) -> dict[str, Any]:
+def example_paging(
+    draw: RandomInputs, lengths: list[int], fp8: bool = False, shard: TokenShard = WHOLE
+) -> dict[str, Any]:
     """The second of two interleaved layers, in shuffled pages, with NaN past each request's end.
     The table's unused entries are far outside the pool."""
     counts = [pages_for(length) for length in lengths]
@@ -93,8 +111,9 @@ def example_paging(draw: RandomInputs, lengths: list[int], fp8: bool = False) ->
     for row, pages, length in zip(table, shuffled.split(counts), lengths, strict=True):
         row[: len(pages)] = pages
         cache.pages[places(cache, pages, length, len(pages) * TOKENS_PER_PAGE)] = torch.nan
+    own = shard.of(cache.pages).contiguous()
     return {
-        "cache": MlaCache(cache.pages.to(FP8), cache.page_offset) if fp8 else cache,
+        "cache": MlaCache(own.to(FP8) if fp8 else own, cache.page_offset),
         "page_table": table,
         "kv_lens": torch.tensor(lengths, dtype=torch.int32, device=draw.device),
     }

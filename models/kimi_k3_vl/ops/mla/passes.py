@@ -19,10 +19,7 @@ class Request(NamedTuple):
     first_token: int
     tokens: int
     cached: int
-
-    @property
-    def length(self) -> int:
-        return self.cached + self.tokens
+    length: int  # This many keys are in the cache.
 
 
 class Plan(NamedTuple):
@@ -35,11 +32,13 @@ class Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=64)  # A step's layers share one plan.
 def plan_passes(
-    contexts: tuple[int, ...], cached: tuple[int, ...], heads: int, span: int, sms: int
-) -> Plan:
+    contexts: tuple[int, ...], cached: tuple[int, ...], heads: int, span: int, sms: int,
+    causal: bool = True,
+) -> Plan:  # fmt: skip
     """Requests share a pass while their keys fit in `span`. A longer one has several to itself."""
     starts = itertools.accumulate(contexts, initial=0)
-    requests = list(map(Request, itertools.count(), starts, contexts, cached))
+    lengths = (before + new * causal for before, new in zip(cached, contexts, strict=True))
+    requests = list(map(Request, itertools.count(), starts, contexts, cached, lengths))
     passes, most_tiles, most_blocks = [], 0, 0
     for group in _groups(requests, _tiles(span)):
         count = _ceil_div(_tiles(group[0].length), _tiles(span))

@@ -66,8 +66,12 @@ class StageRunner:
         self.graphs = graphs = Graphs(self.ranks.barrier)
         capacity, drafting = self.capacity, self.capacity.drafting
         longest = min(capacity.max_num_tokens, capacity.slots * capacity.max_seq_len)
+        buckets = token_buckets(self._config, longest, self.ranks.ranks_per_device > 1)
+        # A replay attends for one rank at a time, so ranks that take turns cannot exchange there.
+        if len(self.models) > 1 and any(model.dcp_size > 1 for model in self.models.values()):
+            buckets = []
         # The largest go first, so that the smaller reuse their memory.
-        for tokens in token_buckets(self._config, longest, self.ranks.ranks_per_device > 1)[::-1]:
+        for tokens in buckets[::-1]:
             batch = self.inputs.load(padding_prompt(tokens, capacity))
             forward = partial(self.forward, caches=self.caches)
             count = self.inputs.num_tokens

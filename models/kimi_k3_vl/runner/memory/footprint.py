@@ -5,8 +5,14 @@ Weights, slots and pages are exact. The rest are upper estimates.
 
 import math
 
-from kimi_k3_vl.config.cache import CacheSpec
-from kimi_k3_vl.config.deployment import EXPANDED_AT_ONCE, TOKENS_AT_ONCE, Deployment, Stage
+from kimi_k3_vl.config.cache import LSE_COLUMNS, MAX_ABSORBED_TOKENS, MAX_SHARDED_APPENDS, CacheSpec
+from kimi_k3_vl.config.deployment import (
+    EXPANDED_AT_ONCE,
+    TOKENS_AT_ONCE,
+    TOKENS_PER_PAGE,
+    Deployment,
+    Stage,
+)
 from kimi_k3_vl.config.graphs import batch_sizes, token_buckets
 from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.config.requirements import MXFP4_GROUP
@@ -70,6 +76,8 @@ class Footprint:
         gathered = self._ranks * (_FP32 * shares + self._item * self._share(self._latents))
         reduced = 2 * self._reduction(config.hidden_size) + self._reduction(config.latent_size)
         drafting = 3 * self._reduction(config.hidden_size) if self.drafter() else 0
+        if self.cache.dcp_size > 1:
+            gathered += self._item * config.mla_heads * self._exchanged_a_head()
         return (MAX_SMALL_TOKENS + MAX_WIDE_TOKENS) * gathered + reduced + drafting
 
     def drafter(self) -> int:
@@ -144,9 +152,27 @@ class Footprint:
         keys = EXPANDED_AT_ONCE * (heads * (config.nope_dim + config.v_dim) + config.rope_dim)
         rows = max(heads * (tokens + 128 * min(requests, 64)), 8 * _MULTIPROCESSORS * 128)
         expanded = self._item * keys + _FP32 * rows * (config.v_dim + 8)
-        rows = max(heads * tokens + 64 * requests, 4 * _MULTIPROCESSORS * 64)
-        absorbed = (self._item * heads * tokens + _FP32 * rows) * (config.kv_rank + 1)
+        rows, copies = heads * tokens, self._item * config.kv_rank
+        if (ranks := self.cache.dcp_size) > 1:
+            # A span's pages are held as they are sent, gathered and ordered, and merged in fp32.
+            span = EXPANDED_AT_ONCE + tokens + 2 * TOKENS_PER_PAGE * self._ranks
+            expanded += span * self.cache.token_bytes * 5 // 2 + 2 * _FP32 * rows * config.v_dim
+            # The group's heads attend for fewer tokens, whose rows are copied for the exchanges.
+            drafts = (
+                self._drafting_requests(requests) * self._drafter.drafts if self._drafter else 0
+            )
+            most = MAX_SHARDED_APPENDS * MAX_ABSORBED_TOKENS + requests + drafts
+            rows, copies = (
+                ranks * heads * min(tokens, most),
+                2 * self._item * self._exchanged_a_head(),
+            )
+        sums = rows + 64 * (requests + 3 * _MULTIPROCESSORS)
+        absorbed = copies * rows + _FP32 * sums * (config.kv_rank + 1)
         return self._item * own + max(expanded, absorbed)
+
+    def _exchanged_a_head(self) -> int:
+        """Over a sharded cache, a query goes out and a latent comes back with its log-sum-exp."""
+        return 2 * self._config.kv_rank + self._config.rope_dim + LSE_COLUMNS
 
     def _drafting_requests(self, requests: int) -> int:
         assert self._drafter

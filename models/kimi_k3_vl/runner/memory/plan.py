@@ -23,6 +23,8 @@ _ACTIVATION_SLACK = 0.25  # Steps of other sizes leave blocks that the longest c
 # With reuse on, the cache is divided between pages and snapshots as conversations of this length
 # need it, each with two snapshots. It is sized for at most so many conversations.
 _CONVERSATION_TOKENS, _MOST_CONVERSATIONS = 16384, 1024
+# FP8 and sharding are chosen for longer conversations, so they scale that length, by at most this.
+_MOST_CONVERSATION_SCALE = 8
 _SPLIT = ", moe_tensor_parallel_size {} and moe_expert_parallel_size {}"
 
 
@@ -195,7 +197,9 @@ class MemoryPlan:
         if self.ranks > 1:
             budget = min(budget, SHARED_DEVICE_BYTES)
         slot, longest = max(1, device.slot), pages_for(self._longest)
-        conversation = pages_for(min(_CONVERSATION_TOKENS, self._longest // 2)) * device.page
+        scale = self.deployment.mapping.dcp_size * (2 if self.deployment.kv_dtype == "fp8" else 1)
+        tokens = _CONVERSATION_TOKENS * min(scale, _MOST_CONVERSATION_SCALE)
+        conversation = pages_for(min(tokens, self._longest // 2)) * device.page
         share = 2 * (budget // (2 * slot + conversation))
         if self.free is not None and self.ranks == 1:
             share = min(share, (budget - longest * device.page) // slot)

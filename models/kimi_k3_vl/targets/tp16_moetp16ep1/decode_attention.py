@@ -7,6 +7,7 @@ from torch import Tensor
 from kimi_k3_vl.batch import Batch
 from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mla import Mla
+from kimi_k3_vl.layers.mla_sharded import sharded_decode
 from kimi_k3_vl.ops.comm.gather import gather
 from kimi_k3_vl.ops.kda.kda_decode import kda_decode
 from kimi_k3_vl.ops.kda.kda_verify import kda_verify
@@ -38,9 +39,12 @@ def _attend_to_pages(
 ) -> Tensor:
     paging = cache, batch.page_table, batch.kv_lens
     gate = project("mla_in", x, layer.in_proj, exchanges.mla_latents.outbox)
-    q_a = mla_append(exchanges.mla_latents.gathered(len(x)), layer.q_norm, layer.kv_norm, *paging)
+    latents = exchanges.mla_latents.gathered(len(x))
+    q_a = mla_append(latents, layer.q_norm, layer.kv_norm, *paging, shard=layer.token_shard)
     q_nope, q_pe = layer.split_query(project("mla_query", q_a, layer.q_b))
     absorbed = project_small("mla_absorb", q_nope, layer.k_up).unflatten(1, layer.k_up.shape[:2])
+    if group := exchanges.mla_group:
+        return sharded_decode(group, absorbed, q_pe, gate, layer.v_up, layer.scale, *paging)
     return mla_decode(absorbed, q_pe, gate, layer.v_up, layer.scale, *paging)
 
 
