@@ -130,6 +130,14 @@ def test_text_ends_alike_streamed_and_whole(client, say, data, fields, text, tok
         assert (choices[-1]["finish_reason"], choices[-1]["stop_reason"]) == reasons
 
 
+def test_min_p_keeps_only_the_tokens_that_are_likely_enough(client):
+    likely = WANT["short.greedy_logits"][0].softmax(0).topk(3)
+    share = float(likely.values[1:].mean() / likely.values[0])
+    fields = {"temperature": 1, "min_p": share, "n": 24, "seed": 0, "return_token_ids": True}
+    choices = complete(client, prompt=SHORT, max_tokens=1, **fields)["choices"]
+    assert {choice["token_ids"][0] for choice in choices} == set(likely.indices[:2].tolist())
+
+
 def test_concurrent_clients_each_get_their_own_answer(client):
     def first_token(length):
         body = complete(client, prompt=SHORT[:length], max_tokens=2, return_token_ids=True)
