@@ -44,6 +44,7 @@ class MlaDecode(Op):
         Cell("drafts, which attend causally", lengths=[8, 67, 1030], heads=6, each=8),
         Cell("drafts that fill part of a tile", lengths=[1027], heads=3, each=7),
         Cell("drafts in the real step", lengths=[1024], heads=6, each=8),
+        Cell("drafts in several narrow tiles", lengths=[16_001, 3], heads=7, each=3),
         Cell("drafts at 12 heads, in long splits", lengths=[40_003, 8, 9_217], heads=12, each=8),
         Cell("the longest block of drafts", lengths=[140], heads=6, each=16),
         Cell("one draft, across a page's end", lengths=[65, 2, 30_000], heads=6, each=2),

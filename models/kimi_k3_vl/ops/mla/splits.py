@@ -10,6 +10,9 @@ from kimi_k3_vl.ops.core.launch import multiprocessors, run_cuda
 from kimi_k3_vl.ops.mla.paging import TokenShard, new_tokens, pool_of
 
 _NARROW_RUN = 8  # The narrow tiles copy this many consecutive rows of the pool at a time.
+# The wide tile takes longer to start. Up to this many rows and pages, it is quicker for narrow
+# tiles to read the same pages through L2.
+_SHORT_ROWS, _SHORT_PAGES = 48, 256
 
 
 def attend_splits(
@@ -44,7 +47,10 @@ def _grid(
 ) -> tuple[int, int]:  # fmt: skip
     """The blocks, and the query rows of each."""
     rows = [heads * count for count in new_tokens(contexts, requests, tokens)]
-    tile_rows = 64 if max(rows) > 16 or not narrow else 16 if max(rows) > 8 else 8
+    short = sum(rows) <= _SHORT_ROWS and max_pages <= _SHORT_PAGES
+    tile_rows = 64
+    if narrow and (max(rows) <= 16 or short):
+        tile_rows = 16 if max(rows) > 8 else 8
     tiles = sum(-(-count // tile_rows) for count in rows)
     # One wave cannot be shared evenly among many tiles, so they may be split over several.
     blocks = sms if 4 * tiles <= sms else max(3 * sms, tiles + sms)
