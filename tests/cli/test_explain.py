@@ -133,6 +133,7 @@ def test_a_layout_that_fits_without_a_target_is_offered_one(explain, layout, adv
     [
         "--tp 32 --gpu-memory 80",
         "--tp 8 --ep 8 --gpu-memory 141",
+        "--tp 32 --set decode_context_parallel_size=32",
         "--tp 7 --attention-dp --gpu-memory 288",
         "--tp 4 --pp 2 --gpu-memory 180 --max_seq_len 1000000",
     ],
@@ -164,7 +165,10 @@ def test_a_target_that_cannot_split_the_model_is_not_advised(explain, tmp_path):
     assert "set it to 16" not in output and "set it to 8" in output
 
 
-@pytest.mark.parametrize(("gpu", "stages"), [("9.0", 2), ("10.0", 2), ("9.0 --gpu-memory 80", 3)])
+@pytest.mark.parametrize(
+    ("gpu", "stages"),
+    [("9.0", 2), ("10.0 --set decode_context_parallel_size=16", 2), ("9.0 --gpu-memory 80", 3)],
+)
 def test_a_group_that_spans_nodes_is_told_its_cost_and_a_layout_that_works(explain, gpu, stages):
     flags = f"--tp 16 --ep 4 --gpus_per_node 8 --sm {gpu}"
     warning = re.search("warning: .*", explain(flags)[1])[0]

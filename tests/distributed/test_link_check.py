@@ -15,7 +15,7 @@ from kimi_k3_vl.distributed.backends import nccl
 from tests.runner.processes import KIMI_K3, mpiexec, started
 
 # Ranks 2 and 3 are the first stage, and ranks 0 and 1 the last.
-CHECK = "check --cluster --tp_size 2 --pp_size 2"
+CHECK = "check --cluster --tp_size 2 --pp_size 2 --set decode_context_parallel_size=2"
 HOST = re.escape(f"({socket.gethostname()})")
 
 
@@ -30,7 +30,7 @@ def run_jobs(processes, *jobs):
 def check_reports(status, healthy, corrupt, dropped):
     rows = re.findall(r"^(\S.*?)  +(\d+) +([\d.]+) +([\d.]+)", healthy, re.MULTILINE)
     for transfer in (
-        "all-gather", "reduce-scatter", "all-reduce", "forward send from stage 0 to 1",
+        "all-gather", "reduce-scatter", "all-reduce", "all-to-all", "forward send from stage 0 to 1",
         "feedback send from stage 1 to 0", "images send from stage 1 to 0",
     ):  # fmt: skip
         assert 64 * 7168 * 2 in {int(size) for name, size, *_ in rows if name == transfer}, healthy

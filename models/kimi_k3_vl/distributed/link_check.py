@@ -85,6 +85,8 @@ class LinkCheck:
         yield Trial("reduce-scatter", gathered, lambda: comm.reduce_scatter(whole), part, peers)
         x, total = self._terms(tokens, width)
         yield Trial("all-reduce", x.nbytes, lambda: comm.all_reduce(x), {peers: total}, peers)
+        if self._context.mapping.dcp_size > 1:
+            yield self._all_to_all(*shape)
 
     def exchange(self, kind: type[OneShot | TwoShot], tokens: int, width: int) -> Trial:
         """A sum through peer memory, which must give the all-reduce's result."""
@@ -130,6 +132,17 @@ class LinkCheck:
             a, b = sorted((group[place], group[(turn - place) % len(group)]), reverse=swap)
             ends = None if a == b else (a, b)
             yield self._send("send within a stage", links, (Channel.FORWARD, a, b), ends, like)
+
+    def _all_to_all(self, *shape: int) -> Trial:
+        """The ranks that share an MLA cache exchange their partial results in this way."""
+        comm, size = self._ranks.comm, self._context.mapping.dcp_size
+        first, place = divmod(comm.rank, size)
+        x = self._data(self._context.rank, size, *shape)
+        expected = {
+            self._world.name_of(rank): self._data(rank, size, *shape)[place]
+            for rank in self._group[first * size :][:size]
+        }
+        return Trial("all-to-all", x.nbytes, lambda: comm.all_to_all(x), expected, self._peers)
 
     def _send(
         self, name: str, links: Links, link: tuple[Channel, int, int],

@@ -1,5 +1,6 @@
 """Advice on parallel layouts. Each is routed and planned before it is named. Imports no torch."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,6 +11,8 @@ from kimi_k3_vl.config.requirements import Criterion
 from kimi_k3_vl.config.topology import network_cost
 from kimi_k3_vl.runner.memory.partition import partitioned
 from kimi_k3_vl.runner.memory.plan import MemoryPlan
+
+_DCP = "decode_context_parallel_size"
 
 
 def decision_with_advice(plan: MemoryPlan) -> tuple[routing.Decision, list[str]]:
@@ -23,6 +26,8 @@ def decision_with_advice(plan: MemoryPlan) -> tuple[routing.Decision, list[str]]
     reachable, unreachable = {}, []
     for name, criteria in decision.by_target.items():
         mapping = routing.target_mapping(name)
+        if (dcp_size := math.gcd(mapping.tp_size, now.dcp_size)) != now.dcp_size:
+            criteria += (requirements.one_of(_DCP, now.dcp_size, dcp_size),)
         if obstacles := _obstacles(plan, mapping):
             found = ", ".join(f"{each.setting} is {each.value}" for each in obstacles)
             unreachable.append(f"{name} cannot split this model: {found}")
@@ -65,10 +70,11 @@ def node_warning(plan: MemoryPlan, gpus_per_node: int | None) -> str | None:
         if not _obstacles(plan, mapping) and (fitted := _fitted(plan, mapping, stages)):
             name = _name(mapping)
             make = "" if name in routing.TARGETS else f"run `kimi-k3 new-target {name}`, and "
+            dcp = f"{_DCP} to {fitted.dcp_size}, " * (fitted.dcp_size != now.dcp_size)
             return (
                 f"{cost}; to keep every exchange inside a node, {make}set tensor_parallel_size to "
                 f"{fitted.tp_size}, pipeline_parallel_size to {fitted.pp_size}, "
-                f"{_split_settings(fitted)}{_without_partition(now)}"
+                f"{dcp}{_split_settings(fitted)}{_without_partition(now)}"
             )
     return cost
 
@@ -96,8 +102,7 @@ def _fitted(
 ) -> Mapping | None:
     """The layout with few stages, in this range, at which the model fits the GPUs."""
     now, layers = plan.deployment.mapping, plan.deployment.config.num_layers
-    if mapping.tp_size % now.dcp_size == 0:
-        mapping = replace(mapping, dcp_size=now.dcp_size)
+    mapping = replace(mapping, dcp_size=math.gcd(mapping.tp_size, now.dcp_size))
     # Beyond the first few counts, only powers of two are tried.
     counts = {*range(least, 2 * least + 3), *(2**n for n in range(layers.bit_length())), layers}
     least, most = min(least, layers), min(most or layers, layers)
