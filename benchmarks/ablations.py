@@ -8,7 +8,6 @@ but like everything in loopback their results mean nothing.
 
 import argparse
 import dataclasses
-import functools
 import importlib
 import inspect
 import json
@@ -28,6 +27,7 @@ from kimi_k3_vl.bench.step import RankBench, Shape
 from kimi_k3_vl.distributed.exchange import OneShot
 from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.layers.mla import Mla
+from kimi_k3_vl.ops.comm.gather import gather
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from kimi_k3_vl.ops.core import launch
 from kimi_k3_vl.ops.gemm import gemv
@@ -47,60 +47,36 @@ def attentions(model: Any, kind: type) -> list[Any]:
     return [layer.attention for layer in model.layers if isinstance(layer.attention, kind)]
 
 
-def project_into(sites: Any, x: Tensor, weight: Tensor, out: Tensor, outbox: Any = None) -> None:
-    if len(x) <= gemv.MAX_TOKENS:
-        gemv.gemv(x, weight, sites.SITES["kda_in"], outbox, out=out)
-    elif outbox:
-        out.copy_(sites.project_wide("kda_in", x, weight, outbox))
-    else:
-        torch.mm(x, weight.T, out=out)
-
-
 def without_pdl(model: Any) -> Patches:
     for owner in (launch, gemv, experts):
         yield patch.object(owner, "pdl", lambda: False)
 
 
 def without_l2_prefetch(model: Any) -> Patches:
-    sites = module(model, "decode_gemv").SITES
-    yield patch.dict(sites, {name: dataclasses.replace(t, l2_kib=0) for name, t in sites.items()})
+    yield patch.object(gemv, "switch", lambda *_, **__: False)
 
 
-def split_kda_projection(model: Any) -> Patches:
-    yield patch.object(module(model, "decode_gemv"), "SPLIT_KDA_PROJECTION", True)
-
-
-def kda_rows_padded_to(multiple: int, model: Any) -> Patches:
+def kda_rows_padded(model: Any) -> Patches:
     for kda in attentions(model, Kda):
-        rows = sum(part.shape[1] for part in kda.core.split(kda.in_proj.T))
-        yield patch.object(kda, "in_proj", pad_to(kda.in_proj[:rows], rows + -rows % multiple))
-
-    def project_kda(_: Any, layer: Kda, x: Tensor) -> Tensor:
-        rows = len(layer.in_proj)
-        out = x.new_empty(len(x), rows + -rows % 8)[:, :rows]
-        project_into(module(model, "decode_gemv"), x, layer.in_proj, out)
-        return out
-
-    yield patch.object(module(model, "decode_attention"), "project_kda", project_kda)
+        rows = len(kda.in_proj)
+        yield patch.object(kda, "in_proj", pad_to(kda.in_proj, rows + -rows % 128))
 
 
 def sharded_f_a(model: Any) -> Patches:
     """Each rank projects a share of `f_a`, and a launch of its own gathers the shares."""
-    head, size, first = model.head, model.config.kda_head_dim, attentions(model, Kda)[0]
-    share, rows, f_a = size // model.comm.size, len(first.in_proj), 4 * len(first.core.f_b)
+    head, size, project = model.head, model.config.kda_head_dim, model.project
+    share, rows = size // model.comm.size, len(attentions(model, Kda)[0].in_proj)
     exchange = OneShot(model.comm, 64, share, head.dtype, head.device)
-    projected = head.new_zeros(64, rows)  # `b` is projected, but read as zero
+    projected = head.new_empty(64, rows).normal_()  # The KDA kernel reads this in their place.
 
-    def project_kda(_: Any, layer: Kda, x: Tensor) -> Tensor:
-        weight, out = layer.in_proj[: rows - size + share], projected[: len(x)]
-        project_into(
-            module(model, "decode_gemv"), x, weight, out[:, : rows - size], exchange.outbox
-        )
-        inbox = exchange.gathered(len(x))
-        launch.run_cuda("gather", x.device, inbox.parts, inbox.timeout_ms, out[:, f_a:][:, :size])
-        return out
+    def sharded(site: str, x: Tensor, weight: Tensor, *rest: Any, **more: Any) -> Tensor:
+        if site != "kda_in":
+            return project(site, x, weight, *rest, **more)
+        project(site, x, weight[: rows - size + share], exchange.outbox)
+        gather(exchange.gathered(len(x)))
+        return projected[: len(x)]
 
-    yield patch.object(module(model, "decode_attention"), "project_kda", project_kda)
+    yield patch.object(model, "project", sharded)
 
 
 def replicated_mla_latents(model: Any) -> Patches:
@@ -127,9 +103,7 @@ VARIANTS: dict[str, Callable[[Any], Patches]] = {
     "the defaults": lambda _: iter(()),
     "no PDL, so no early weight loads": without_pdl,
     "no L2 prefetch": without_l2_prefetch,
-    "the KDA projection split, on a side stream": split_kda_projection,
-    "the KDA projection not padded": functools.partial(kda_rows_padded_to, 1),
-    "the KDA projection padded to 128 rows": functools.partial(kda_rows_padded_to, 128),
+    "the KDA projection padded to 128 rows": kda_rows_padded,
     "f_a sharded": sharded_f_a,
     "q_a and kv_a replicated": replicated_mla_latents,
 }

@@ -1,11 +1,12 @@
-"""The decode step at every count from 1 to 64 tokens. Fails if a count is over 5% slower than a
-larger one.
+"""The decode step at every count of tokens. It fails if, from 8 on, one more token adds over 12%,
+or if a count is over 5% slower than a larger one.
 
     python benchmarks/token_counts.py [--target NAME]
 """
 
 import argparse
 import sys
+from itertools import combinations
 
 import torch
 
@@ -13,15 +14,17 @@ from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
 from kimi_k3_vl.bench.pipeline import deployment_for
 from kimi_k3_vl.bench.step import RankBench, Shape
+from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
 
 
-def measure(bench: RankBench) -> float:
-    """The most by which a count is slower than a larger one, as a ratio."""
-    times = [bench.time(Shape(count), repeats=3) for count in range(1, 65)]
-    print(*(f"{count}: {ms:.2f}" for count, ms in enumerate(times, 1)), sep=", ")
-    ratio, count = max((ms / min(times[n:]), n) for n, ms in enumerate(times[:-1], 1))
-    print(f"at worst, {count} tokens take {ratio:.3f} times as long as a larger count")
-    return ratio
+def is_smooth(bench: RankBench) -> bool:
+    times = {n: bench.time(Shape(n), repeats=3) for n in range(1, MAX_WIDE_TOKENS + 1)}
+    print(*(f"{count}: {ms:.2f}" for count, ms in times.items()), sep=", ")
+    rise, count = max((times[n] / times[n - 1], n) for n in times if n > MAX_SMALL_TOKENS)
+    print(f"at worst, token {count} makes a step {rise:.3f} times as long")
+    fall, count = max((times[n] / times[m], n) for n, m in combinations(times, 2))
+    print(f"at worst, {count} tokens take {fall:.3f} times as long as a larger count")
+    return rise <= 1.12 and fall <= 1.05
 
 
 def main() -> None:
@@ -31,7 +34,7 @@ def main() -> None:
     args = parser.parse_args()
     with torch.inference_mode():
         bench = RankBench(deployment_for(args.target, REAL_SIZE, args.pp))
-        sys.exit(measure(bench) > 1.05)
+        sys.exit(not is_smooth(bench))
 
 
 if __name__ == "__main__":

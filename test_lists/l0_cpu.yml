@@ -12,7 +12,7 @@ l0_cpu:
   - tests/weights -m "not gpu" TIMEOUT (2)
   - tests/test_packaging.py TIMEOUT (2)
   - tests/distributed -m "not gpu" TIMEOUT (5)
-  - tests/bench TIMEOUT (2)
+  - tests/bench -m "not gpu" TIMEOUT (2)
   - tests/chat TIMEOUT (2)
   - tests/ops -m "not gpu" TIMEOUT (2)
   - tests/targets -m "not gpu" TIMEOUT (5)

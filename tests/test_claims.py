@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from kimi_k3_vl import LLM, SamplingParams, routing
+from kimi_k3_vl.config import thresholds
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.ops.core.op import Op, all_ops, interposed
@@ -115,9 +116,9 @@ def find_cycle(modules):
 
 
 def is_decision(node, function):
-    """A read of the step's kind, a comparison of a size, or a test of which path was passed in."""
+    """A read of the step's kind, or a comparison of a size."""
     if isinstance(node, ast.Compare):
-        sizes = ("len(", "MAX_", ".shape", "num_tokens", "project_")
+        sizes = ("len(", "MAX_", ".shape", "num_tokens")
         return any(word in ast.unparse(node) for word in sizes)
     if isinstance(node, ast.Name):
         return node.id in STEP_KIND - labels(function)
@@ -245,8 +246,9 @@ def test_an_op_is_stateless_and_its_reference_and_checks_take_what_it_does(op):
 
 
 @each_target
-def test_every_op_that_a_target_calls_has_cells(target, tmp_path):
+def test_every_op_that_a_target_calls_has_cells(target, tmp_path, monkeypatch):
     """The ops come from served steps, and the certified ones from what `kimi-k3 check` runs."""
+    monkeypatch.setattr(thresholds, "MAX_ONE_SHOT_BYTES", 0)
     called = set()
 
     def record(op, args, kwargs):
@@ -259,7 +261,7 @@ def test_every_op_that_a_target_calls_has_cells(target, tmp_path):
     folder = checkpoint_for("tiny", mapping, tmp_path)
     with LLM(folder, max_seq_len=128, **options) as llm, interposed(record):
         llm.generate([[1]], params)
-        llm.generate([[1] * 8] * 9, params)
+        llm.generate([[1] * 15] * 9, params)
     assert {"gemv", "embed_norm", "push", "grouped_experts"} <= {op.name for op in called}
     assert called <= {op for op in all_ops() if op.CELLS}
 
@@ -282,9 +284,8 @@ def test_only_the_dispatcher_reads_the_steps_kind(target):
     [
         "batch.num_ctx_tokens",
         "classify(batch)",
-        "k is StepKind.WIDE",
+        "k is StepKind.DECODE",
         "len(k) > 8",
-        "k is project_small",
     ],
 )
 def test_another_reader_of_the_steps_kind_is_caught(read):

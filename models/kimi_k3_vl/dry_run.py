@@ -12,7 +12,7 @@ from kimi_k3_vl.batch import Batch, KdaCache, MlaCache
 from kimi_k3_vl.config.cache import CacheSpec
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.requirements import MXFP4_GROUP
-from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
+from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS, TOKEN_TILES
 from kimi_k3_vl.distributed.backends.loopback import Loopback
 from kimi_k3_vl.ops.core import build
 from kimi_k3_vl.ops.core.launch import recording
@@ -25,7 +25,7 @@ from kimi_k3_vl.weights.synthetic import SyntheticWeights
 
 _META = torch.device("meta")
 # These are the ends of the ranges within which each op keeps its kernels.
-_TOKEN_COUNTS = (1, MAX_SMALL_TOKENS, MAX_SMALL_TOKENS + 1, MAX_WIDE_TOKENS)
+_TOKEN_COUNTS = (1, MAX_SMALL_TOKENS + 1, *TOKEN_TILES)
 _LONG_PROMPT = 2 * MAX_WIDE_TOKENS
 
 
@@ -107,8 +107,8 @@ def _run_model(model: Any, deployment: Deployment) -> None:
 def _run_drafter(model: Any, deployment: Deployment) -> None:
     config, most = deployment.drafter, MAX_SMALL_TOKENS + 1
     assert config
-    shared = model.comm, model.embedding, model.head
-    drafter = routing.drafter_class(model)(config, SyntheticWeights(model.config), *shared, most)
+    shared = model.comm, model.embedding, model.head, most, deployment.arch
+    drafter = routing.drafter_class(model)(config, SyntheticWeights(model.config), *shared)
     cache = DraftCache(model.no_rows.new_empty(1, *CacheSpec.of(deployment).draft_page), 1)
     for requests in (1, most):
         batch = _batch((1,) * requests)

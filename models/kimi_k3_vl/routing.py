@@ -102,6 +102,11 @@ def target_mapping(name: str) -> Mapping:
     return _module(name, "requirements").MAPPING
 
 
+def target_sites(name: str) -> tuple[str, ...]:
+    """The call sites that have tilings."""
+    return _module(name, "decode_gemv").SITES
+
+
 def target_class(name: str) -> type:
     return getattr(_module(name, "modeling"), class_name(name))
 

@@ -13,7 +13,7 @@ from tests import oracle
 
 SWITCH, CEILING = "KIMI_K3_FUSED_ATTN_RES", "KIMI_K3_FUSED_ATTN_RES_MAX_TOKENS"
 TOPOLOGY = "KIMI_K3_ATTN_RES_TOPOLOGY"
-ROWS = (1, 16, 64, 65)
+ROWS = (1, 16, 128, 129)
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_every_chunking_keeps_the_oracles_limits_in_bf16(target, monkeypatch):
 
 
 def outputs_of_a_mixed_step(cluster):
-    contexts = [prompt_plan("tiny", 0, 9 + 92 * i, i).contexts[0] for i in range(2)]
+    contexts = [prompt_plan("tiny", 0, 9 + 116 * i, i).contexts[0] for i in range(2)]
     cluster.step(prompt_plan("tiny", 0, 5, 2))
     plan = SchedulerOutput(contexts, prompt_plan("tiny", 5, 6, 2).contexts)
     batch, outputs = cluster.forward(plan, AuxLayers((0, 2), mixture=True))

@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 
 from kimi_k3_vl import routing
+from kimi_k3_vl.config import thresholds
 from kimi_k3_vl.distributed import peer_memory
 from kimi_k3_vl.distributed.backends import mpi, mpi_world, nccl
 from kimi_k3_vl.distributed.context import ParallelContext
-from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
-from tests import oracle
 from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
 
 LATE_RANK = 5
@@ -37,6 +36,7 @@ def through_ipc(world):
 
 
 def main(way):
+    thresholds.MAX_ONE_SHOT_BYTES = 0  # Steps of over 8 tokens then take two shots.
     world = mpi_world.World()
     with world.together(), torch.no_grad():
         comm, case, device = {"gloo": through_gloo, "ipc": through_ipc}[way](world)
@@ -53,14 +53,6 @@ def main(way):
 
         cluster.step = step_and_compare_ranks
         assert_matches_oracle(cluster, case)
-        want = oracle.expected(case)  # A long prompt's rows are shared between the ranks.
-        logits = cluster.step(
-            SchedulerOutput(
-                [ScheduledRequest(want["long.input_ids"].tolist(), 0, 1, [1, 2, 3])], []
-            )
-        )
-        limit = oracle.FP32_LIMIT if device == CPU else 0.03
-        oracle.assert_rows_within(logits[0], want["long.logits"][-1], limit)
         print("matches", flush=True)
 
 

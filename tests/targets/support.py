@@ -74,7 +74,7 @@ class Cluster:
 
 
 def every_kind_of_step(case):
-    """(kind, plan, the oracle's logits) for nine requests at different places in one prompt."""
+    """(kind, plan, the oracle's logits) for nine requests in a short prompt, then a long one."""
     want, cached = oracle.expected(case), [0] * 9
     ids = want["short.input_ids"].tolist()
 
@@ -83,7 +83,10 @@ def every_kind_of_step(case):
         return ScheduledRequest(ids[start : start + count], start, 1 + request, [1 + request])
 
     steps = [
-        ("generic", SchedulerOutput([row(request, 1 + request % 5) for request in range(9)], [])),
+        (
+            "wide prefill",
+            SchedulerOutput([row(request, 1 + request % 5) for request in range(9)], []),
+        ),
         ("wide", SchedulerOutput([], [row(request) for request in range(9)])),
         ("decode", SchedulerOutput([], [row(request) for request in range(8)])),
         ("small", SchedulerOutput([row(0, 4)], [row(1), row(2)])),
@@ -91,10 +94,23 @@ def every_kind_of_step(case):
     ]
     for kind, plan in steps:
         yield kind, plan, want["short.logits"][[r.cached + len(r.tokens) - 1 for r in plan.rows]]
+    long, pages, last = (
+        want["long.input_ids"].tolist(),
+        [10, 11, 12],
+        want["long.greedy_logits"][:1],
+    )
+    yield "generic", SchedulerOutput([ScheduledRequest(long, 0, 1, pages)], []), last
+    # The widest step of the decode path ends the same prompt, whose start has no known logits.
+    start = ScheduledRequest(long[:-128], 0, 2, pages)
+    yield "wide prefill", SchedulerOutput([start], []), None
+    end = ScheduledRequest(long[-128:], len(start.tokens), 2, pages)
+    yield "wide prefill", SchedulerOutput([end], []), last
 
 
 def assert_matches_oracle(cluster, case):
     on_gpu = cluster.ranks.device.type == "cuda"
     for _, plan, want in every_kind_of_step(case):
         limits = (0.03, 0.02) if on_gpu else (oracle.FP32_LIMIT,)
-        oracle.assert_rows_within(cluster.step(plan), want, *limits)
+        logits = cluster.step(plan)
+        if want is not None:
+            oracle.assert_rows_within(logits, want, *limits)

@@ -25,7 +25,7 @@ REQUESTS = 12
 
 
 def plans():
-    """A generic prefill, a small step, then decode steps of 1, 8 and 12 requests."""
+    """A generic prefill, short ones in one shot and in two, then decode steps."""
     generator, cached = torch.Generator().manual_seed(0), [0] * REQUESTS
 
     def row(request, count=1):
@@ -36,9 +36,10 @@ def plans():
         )
 
     yield SchedulerOutput(
-        [row(0, 63), *(row(request, 2) for request in range(1, REQUESTS - 1))], []
+        [row(0, 63), *(row(request, 7) for request in range(1, REQUESTS - 1))], []
     )
     yield SchedulerOutput([row(REQUESTS - 1, 5)], [row(1)])
+    yield SchedulerOutput([row(2, 70)], [row(3)])
     for requests in (1, 8, REQUESTS):
         yield SchedulerOutput([], [row(request) for request in range(requests)])
 

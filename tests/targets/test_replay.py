@@ -1,7 +1,7 @@
 """Graph replays of one real-width rank in loopback."""
 
+import copy
 import dataclasses
-import inspect
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from kimi_k3_vl.bench.step import RankBench, Shape
 from kimi_k3_vl.config import machine
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.model import ModelConfig
+from kimi_k3_vl.config.tilings import AT_ONCE
 from kimi_k3_vl.ops.core import launch
 from kimi_k3_vl.ops.gemm import gemv
 from kimi_k3_vl.ops.moe import experts
@@ -22,12 +23,13 @@ pytestmark = pytest.mark.gpu
 
 REAL = ModelConfig.load(REAL_SIZE)
 CONFIG = dataclasses.replace(REAL, is_kda=REAL.is_kda[:6], attn_res_block_size=2)
-TARGET, REPLAYS = "tp16_moetp16ep1", 30
+REPLAYS = 30
 
 
-@pytest.fixture(scope="module")
-def bench():
-    return RankBench(Deployment(CONFIG, routing.target_mapping(TARGET), machine.local_arch()))
+@pytest.fixture(scope="module", params=routing.TARGETS)
+def bench(request):
+    mapping = routing.target_mapping(request.param)
+    return RankBench(Deployment(CONFIG, mapping, machine.local_arch()))
 
 
 def inputs(bench, shape):
@@ -59,17 +61,23 @@ def test_replays_allocate_nothing_and_give_the_same_bits_without_pdl(bench, requ
     assert torch.equal(replayed(bench, requests), overlapped)
 
 
-def test_replays_give_the_same_bits_without_the_l2_prefetch(bench, monkeypatch):
-    sites = inspect.getmodule(inspect.getmodule(routing.target_class(TARGET)).project_small).SITES
-    results = []
-    for size in (160, 0):
-        monkeypatch.setitem(sites, "kda_in", dataclasses.replace(sites["kda_in"], l2_kib=size))
-        results.append(replayed(bench, 2))
-    assert torch.equal(*results)
+@pytest.mark.parametrize("requests", [2, 12])
+def test_replays_give_the_same_bits_under_the_most_eager_schedule(bench, requests, monkeypatch):
+    """Every launch prefetches all its weights, and releases the next as early as it may."""
+    usual, eager = replayed(bench, requests), copy.deepcopy(bench.model.project.tilings)
+    for site, tiles in eager.sites.items():
+        release = AT_ONCE if site in eager.early_sites else 0
+        changes = {"l2_kib": 4096, "pace": 4096, "release_percent": release}
+        for tile, tiling in tiles.items():
+            eager.set(site, tile, tiling.model_copy(update=changes))
+    monkeypatch.setattr(bench.model.project, "tilings", eager)
+    assert torch.equal(replayed(bench, requests), usual)
 
 
 def test_the_benchmarks_check_passes_and_catches_a_wrong_kernel(bench, monkeypatch):
-    assert bench.check(Shape(1, context=200)) == CONFIG.top_k
+    experts_read = bench.check(Shape(1, context=200))
+    if bench.deployment.mapping.moe_ep_size == 1:
+        assert experts_read == CONFIG.top_k
     right = gemv.Gemv.launch
     monkeypatch.setattr(gemv.Gemv, "launch", lambda *a, **k: right(*a, **k) * 1.03)
     with pytest.raises(AssertionError, match="gemv differs"):
@@ -78,11 +86,18 @@ def test_the_benchmarks_check_passes_and_catches_a_wrong_kernel(bench, monkeypat
 
 @pytest.mark.parametrize(
     ("shape", "replays"),
-    [("2x1@3000", 5000), ("8x1@3000", 5000), ("33x1@3000", 2000), ("1x512", 1000)],
+    [
+        ("2x1@3000", 5000),
+        ("8x1@3000", 5000),
+        ("33x1@3000", 2000),
+        ("1x512", 1000),
+        ("12x1", 500),
+        ("100x1", 200),
+    ],
 )
 def test_thousands_of_replays_from_one_state_give_the_same_bits(bench, shape, replays):
     """Without `fence_refill`, one step of 8 requests in a hundred differs."""
-    batch, caches = inputs(bench, Shape.parse(shape, 0, CONFIG))
+    batch, caches = inputs(bench, Shape.parse(shape, 1024, CONFIG))
     pools = [pool for c in caches if isinstance(c, KdaCache) for pool in (c.conv, c.state)]
     start = [pool.clone() for pool in pools]
     want = bench.model.forward(batch, caches).logits(batch)

@@ -19,7 +19,8 @@ def test_a_site_holds_one_call_a_layer_and_is_charged_only_the_entries_that_it_r
     cluster = Cluster(deployment, SyntheticWeights(config), ranks=LoopbackRank(16, CPU))
     cluster.step(SchedulerOutput([ScheduledRequest([1] * 20, 0, 1, [1])], []))
     sites = record_sites(
-        TARGET, lambda: cluster.step(SchedulerOutput([], [ScheduledRequest([2], 20, 1, [1])]))
+        cluster.models[0].project.tilings,
+        lambda: cluster.step(SchedulerOutput([], [ScheduledRequest([2], 20, 1, [1])])),
     )
     counts = [len(sites[name]) for name in ("kda_in", "attention_out", "head", "attn_res")]
     assert counts == [2, 4, 1, 8]

@@ -8,9 +8,11 @@ import torch
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.batch import Batch, ImageRows
+from kimi_k3_vl.config import thresholds
 from kimi_k3_vl.config.deployment import Deployment, Mapping
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.distributed.backends.loopback import Loopback
+from kimi_k3_vl.distributed.exchange import all_reduces
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.ops.core.op import interposed
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
@@ -33,15 +35,13 @@ def modeling(target):
     [
         ((), 1, "decode"),
         ((), 8, "decode"),
-        ((), 9, "wide"),
-        ((), 64, "wide"),
-        ((), 65, "generic"),
+        ((), 128, "decode"),
+        ((), 129, "generic"),
         ((1,), 0, "short prefill"),
-        ((8,), 0, "short prefill"),
         ((2, 3), 3, "short prefill"),
-        ((9,), 0, "wide prefill"),
-        ((1,), 8, "wide prefill"),
-        ((1,) * 16, 0, "wide prefill"),
+        ((128,), 0, "short prefill"),
+        ((129,), 0, "generic"),
+        ((1,), 128, "generic"),
         ((8192,), 4, "generic"),
     ],
 )
@@ -59,9 +59,8 @@ def test_each_shape_of_step_has_its_path(target, contexts, generations, kind):
     [
         ((8,), "verify"),
         ((2,) * 4, "verify"),
-        ((9,), "wide verify"),
-        ((8,) * 8, "wide verify"),
-        ((8,) * 9, "generic"),
+        ((8,) * 16, "verify"),
+        ((8,) * 17, "generic"),
     ],
 )
 def test_each_shape_of_drafts_has_its_path(target, seq_lens, kind):
@@ -69,10 +68,12 @@ def test_each_shape_of_drafts_has_its_path(target, seq_lens, kind):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_each_path_calls_its_own_ops(target):
+def test_each_path_calls_its_own_ops(target, monkeypatch):
+    monkeypatch.setattr(thresholds, "MAX_ONE_SHOT_BYTES", 0)
     marks = {"embed_norm", "gemv", "push", "kda_decode"}
     wanted = {
         "generic": set(),
+        "wide prefill": marks - {"kda_decode"},
         "wide": marks,
         "decode": marks - {"push"},
         "small": marks - {"push"},
@@ -85,27 +86,25 @@ def test_each_path_calls_its_own_ops(target):
         assert called & marks == wanted[kind]
 
 
-@pytest.mark.parametrize("peers", [True, False], ids=["peer memory", "collectives"])
+@pytest.mark.parametrize("exchange", ["one shot", "two shots", "collectives"])
 @pytest.mark.parametrize(("case", "device"), [ON_CPU, ON_GPU])
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_path_matches_the_oracle_with_the_same_bytes_on_each_rank(
-    target, case, device, peers
+    target, case, device, exchange, monkeypatch
 ):
-    cluster = Cluster.of_oracle(case, routing.target_mapping(target), device, peers=peers)
+    if exchange == "two shots":  # The oracle's rows are so narrow that they would never need two.
+        monkeypatch.setattr(thresholds, "MAX_ONE_SHOT_BYTES", 0)
+    mapping, peers = routing.target_mapping(target), exchange != "collectives"
+    cluster = Cluster.of_oracle(case, mapping, device, peers=peers)
     with validating():
         assert_matches_oracle(cluster, case)
 
 
-@pytest.mark.parametrize(("case", "device"), [ON_CPU, ON_GPU])
-def test_the_split_kda_projection_matches_the_oracle(case, device, monkeypatch):
-    projections = inspect.getmodule(modeling(TARGETS[0]).project_small)
-    split, calls = projections.split_kda_projection, []
-    monkeypatch.setattr(projections, "SPLIT_KDA_PROJECTION", True)
-    monkeypatch.setattr(
-        projections, "split_kda_projection", lambda x: (calls.append(x), split(x))[1]
-    )
-    assert_matches_oracle(Cluster.of_oracle(case, routing.target_mapping(TARGETS[0]), device), case)
-    assert calls
+@pytest.mark.parametrize(("ranks", "width", "most"), [(16, 7168, 13), (8, 7168, 27)])
+def test_a_sum_takes_two_shots_once_a_rank_would_receive_over_3_mib(ranks, width, most):
+    exchanges = all_reduces(Loopback(ranks), width, torch.bfloat16, torch.device("meta"))
+    assert list(exchanges) == list(range(1, 129))
+    assert [n for n, each in exchanges.items() if each.outbox.scatter] == list(range(most + 1, 129))
 
 
 @pytest.mark.parametrize("target", routing.TARGETS)

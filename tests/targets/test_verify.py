@@ -96,7 +96,7 @@ def test_a_prompt_and_drafts_share_a_step(case, mapping, device, mode):
         oracle.assert_rows_within(logits, want["short.logits"][[length - 1, 3, 4, 5, 6]], limit)
 
 
-@pytest.mark.parametrize("tokens", [8, 12], ids=["small", "generic"])
+@pytest.mark.parametrize("tokens", [8, 12], ids=["small", "wide"])
 def test_taps_are_the_oracles_after_every_layer_and_change_no_logit(tokens):
     want, cluster = oracle.expected("tiny"), Cluster.of_oracle("tiny", TARGET)
     model, plan = (

@@ -1,7 +1,6 @@
 """The op calls of one step, grouped by call site, and the time of each site's calls alone."""
 
 import collections
-import importlib
 import inspect
 import statistics
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from torch import Tensor
 from kimi_k3_vl.batch import KdaCache, MlaCache
 from kimi_k3_vl.bench import timing
 from kimi_k3_vl.bench.step import RankBench, Shape
+from kimi_k3_vl.config.tilings import Tilings
 from kimi_k3_vl.ops.comm.lamport import Inbox, Outbox
 from kimi_k3_vl.ops.core.check import tensors_in
 from kimi_k3_vl.ops.core.op import Op, interposed
@@ -29,10 +29,9 @@ class Call(NamedTuple):
     moved: int  # the least bytes that the call reads and writes
 
 
-def record_sites(target: str, step: Callable[[], Any]) -> dict[str, list[Call]]:
-    """A projection is named by its key in the target's `SITES`, and any other call by its op."""
-    tilings = importlib.import_module(f"kimi_k3_vl.targets.{target}.decode_gemv").SITES
-    names = {id(tiling): name for name, tiling in tilings.items()}
+def record_sites(tilings: Tilings, step: Callable[[], Any]) -> dict[str, list[Call]]:
+    """A projection is named by its site in `tilings`, and any other call by its op."""
+    names = {id(each): site for site, tiles in tilings.sites.items() for each in tiles.values()}
     sites: dict[str, list[Call]] = collections.defaultdict(list)
 
     def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -63,7 +62,7 @@ def measure_sites(bench: RankBench, shape: Shape) -> Iterator[dict[str, Any]]:
             times.append(timing.median_ms(replay, repeats=1, warm_ups=0))
         return 1000 * statistics.median(times) / len(calls)
 
-    for site, calls in record_sites(bench.model.name, bench.step(shape)).items():
+    for site, calls in record_sites(bench.model.project.tilings, bench.step(shape)).items():
         op, moved = calls[0].op, statistics.mean(call.moved for call in calls)
         us = each_us(op.launch, calls)
         torch_us = each_us(_product, calls) if op.name == "gemv" else _reference_us(calls[-1])

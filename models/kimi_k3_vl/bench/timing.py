@@ -1,6 +1,7 @@
 """Timing GPU work, and finding where its time goes."""
 
 import collections
+import itertools
 import re
 import statistics
 from collections.abc import Callable
@@ -33,6 +34,38 @@ def median_ms(work: Callable[[], Any], repeats: int = 20, warm_ups: int = 3) -> 
         end.synchronize()
         times.append(start.elapsed_time(end))
     return statistics.median(times[warm_ups:])
+
+
+class GraphTimer:
+    """Times many short graphs in a row, cheaply: they share their memory, and replay back to back.
+
+    Whatever `work` sets up on first use must have been set up before.
+    """
+
+    _BUDGET_MS, _FEWEST, _MOST = 4, 3, 11
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, work: Callable[[], Any]) -> float:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._graph.pool() if self._graph else None)
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        self._graph = graph  # A pool lives only as long as one of its graphs.
+        first = median_ms(graph.replay, repeats=1, warm_ups=0)
+        repeats = min(max(round(self._BUDGET_MS / first), self._FEWEST), self._MOST)
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(1 + repeats)]
+        for event in events:
+            graph.replay()
+            event.record()
+        events[-1].synchronize()
+        return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
 
 
 def breakdown(work: Callable[[], Any], launched: list[Kernel]) -> dict[str, tuple[int, float]]:

@@ -20,6 +20,7 @@ COMMANDS = {
     "build": "compile the kernels that a model needs, without a GPU",
     "check": "check every op's kernel on this GPU, or with --cluster the links between ranks",
     "bench": "time one real-size rank, its call sites, or a running server",
+    "tune": "find a target's tilings for this GPU",
     "sync-targets": "carry edits of a target into its copies",
     "test-list": "select the tests that a machine should run",
 }

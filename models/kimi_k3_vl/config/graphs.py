@@ -10,18 +10,18 @@ _TOKEN_BUCKETS = (
     *range(512, 1536, 128), *range(1536, 2305, 256),
 )  # fmt: skip
 # Ranks that take turns on one GPU are for tests and the demo, where a quick start matters more.
-_FEW_TOKEN_BUCKETS = (32, 128)
+_FEW_TOKEN_BUCKETS = (32, MAX_WIDE_TOKENS + 32)
 
 
 def batch_sizes(config: CudaGraphConfig | None, max_batch_size: int) -> list[int]:
-    """Every size to 8, where a padding row would read experts of its own, then multiples of 8."""
+    """Every size to 16, where a padding row's experts would cost most, then multiples of 8."""
     if config is None:
         return []
     if config.batch_sizes is not None:
         return sorted({min(size, max_batch_size) for size in config.batch_sizes})
     largest = min(config.max_batch_size or MAX_WIDE_TOKENS, max_batch_size)
     step = MAX_SMALL_TOKENS
-    return [*(size for size in range(1, largest) if size < step or size % step == 0), largest]
+    return [*(size for size in range(1, largest) if size < 2 * step or size % step == 0), largest]
 
 
 def token_buckets(config: CudaGraphConfig | None, most: int, shared_gpu: bool) -> list[int]:

@@ -227,7 +227,7 @@ def read_values(
 
     Flags are keyed by dotted path, and those that are None were not given.
     """
-    values = _read_yaml(Path(path)) if path is not None else {}
+    values = read_yaml(Path(path)) if path is not None else {}
     for key, value in flags.items():
         if value is not None:
             _assign(values, key, value)
@@ -283,7 +283,7 @@ def _parse_yaml(text: str | bytes, source: str) -> Any:
         raise ConfigError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         values = _parse_yaml(path.read_bytes(), str(path))
     except OSError as error:

@@ -2,6 +2,21 @@
 
 # A GEMV multiplies this many tokens in one pass over its weights.
 MAX_SMALL_TOKENS = 8
+# A projection is built for each of these token counts, and a step takes the first that holds it.
+TOKEN_TILES = (MAX_SMALL_TOKENS, 16, 32, 64, 128)
 # The targets' decode path takes this many tokens. A longer step sorts its tokens by expert, and
 # has enough rows to divide the residual updates between the ranks.
-MAX_WIDE_TOKENS = 64
+MAX_WIDE_TOKENS = TOKEN_TILES[-1]
+# A sum over ranks is one-shot while a rank receives at most this many bytes. Beyond that, the
+# second hop of a two-shot sum costs less than sending whole rows to every rank.
+MAX_ONE_SHOT_BYTES = 3 << 20
+
+
+def token_tile(tokens: int) -> int:
+    return next(tile for tile in TOKEN_TILES if tokens <= tile)
+
+
+def one_shot_rows(row_bytes: int, ranks: int) -> int:
+    """The most rows that are summed in one shot. A small step's kernels cannot scatter."""
+    fitting = MAX_ONE_SHOT_BYTES // (row_bytes * ranks)
+    return min(max(fitting, MAX_SMALL_TOKENS), MAX_WIDE_TOKENS)

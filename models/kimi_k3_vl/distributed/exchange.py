@@ -7,6 +7,7 @@ another exchange lies between any two uses of one: see `csrc/include/lamport.cuh
 
 import torch
 
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS, one_shot_rows
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.ops.comm.lamport import Inbox, Outbox, fill_sentinel, share_of
 from kimi_k3_vl.ops.comm.push import push
@@ -59,3 +60,15 @@ class TwoShot:
         push(self._scatter.gathered(tokens), self._gather.outbox)
         shares = self._gather.gathered(tokens).parts
         return Inbox(shares.flatten(1)[:, None, : self._width], polled=True)
+
+
+def all_reduces(
+    comm: Communicator, width: int, dtype: torch.dtype, device: torch.device
+) -> dict[int, OneShot | TwoShot]:
+    """The exchange that sums rows of this width, for each token count of the decode path."""
+    most = one_shot_rows(width * dtype.itemsize, comm.size) if comm.peer_memory else MAX_WIDE_TOKENS
+    exchanges: dict[int, OneShot | TwoShot] = {}
+    exchanges |= dict.fromkeys(range(1, most + 1), OneShot(comm, most, width, dtype, device))
+    if larger := range(most + 1, MAX_WIDE_TOKENS + 1):
+        exchanges |= dict.fromkeys(larger, TwoShot(comm, MAX_WIDE_TOKENS, width, dtype, device))
+    return exchanges

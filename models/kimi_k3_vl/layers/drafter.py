@@ -44,14 +44,16 @@ class Products:
 class Drafter:
     """One rank's part, for at most `requests` at once. Building it and running it are collective.
 
-    `embedding` and `head` are the target's. A target overrides `classify`.
+    `embedding` and `head` are the target's. A target overrides `classify`, and chooses its
+    tilings by `arch`.
     """
 
     def __init__(
         self, config: DrafterConfig, weights: WeightSource, comm: Communicator, embedding: Tensor,
-        head: Tensor, requests: int,
+        head: Tensor, requests: int, arch: str = "cpu",
     ) -> None:  # fmt: skip
         self.config, self.comm, self.embedding, self.head = config, comm, embedding, head
+        self.arch = arch
         shard, device = DrafterShard(config, weights, comm.rank, comm.size, head), head.device
         names = [f"layers.{index}" for index in range(len(config.windows))]
         self.fc = shard.shard_padded("fc", axis=1)

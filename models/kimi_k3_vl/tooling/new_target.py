@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from kimi_k3_vl.config import requirements
+from kimi_k3_vl.config import requirements, tilings
 from kimi_k3_vl.config.deployment import Mapping
 from kimi_k3_vl.tooling import drift, sync, testdb
 from kimi_k3_vl.tooling.checkout import Checkout, assignment, constant
@@ -124,6 +124,7 @@ def _directory(source: Path, name: str, mapping: Mapping) -> Edits:
         omitted=f"({', '.join(omitted)}{',' * (len(omitted) == 1)})",
     )
     edits: Edits = {source.with_name(name) / "__init__.py": init.splitlines()}
+    edits[source.with_name(name) / tilings.FILE_NAME] = read_lines(source / tilings.FILE_NAME)
     for file in drift.source_files(source):
         lines = read_lines(source / file)
         if file == "requirements.py":

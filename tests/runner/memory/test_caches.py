@@ -38,7 +38,8 @@ def test_layers_are_interleaved_without_overlap_on_aligned_strides():
     ("config", "max_batch_size", "sizes"),
     [
         (None, 8, []),
-        (CudaGraphConfig(), 20, [1, 2, 3, 4, 5, 6, 7, 8, 16, 20]),
+        (CudaGraphConfig(), 20, [*range(1, 17), 20]),
+        (CudaGraphConfig(), 200, [*range(1, 16), *range(16, 129, 8)]),
         (CudaGraphConfig(max_batch_size=2), 20, [1, 2]),
         (CudaGraphConfig(batch_sizes=[4, 1, 64]), 6, [1, 4, 6]),
     ],

@@ -47,8 +47,7 @@ __global__ void __launch_bounds__(kThreads) push_kernel(const Arguments a) {
   } else if (active) {
     v = a.inbox.ranks() == 1 ? a.inbox.read(token, 0, vector) : a.inbox.sum(token, vector).packed();
   }
-  auto sendable = [](uint32_t word) { return word == kSentinel ? 0 : word; };
-  v = {sendable(v.x), sendable(v.y), sendable(v.z), sendable(v.w)};
+  v = sendable(v);
   auto send = [&](int peer, int place) {
     store_relaxed(a.rows.at(token, place) + offsets[peer] / 16, v);
   };

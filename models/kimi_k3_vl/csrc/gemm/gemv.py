@@ -1,11 +1,12 @@
-"""A bf16 matrix times up to 8 tokens a block.
+"""A bf16 matrix times up to 8 tokens.
 
-A block owns `tiles * height` outputs. Bulk copies stream the weights through a ring of stages, each
-one tile by one step's columns, and fill the ring before the input is ready. The 8 warps split a
-step's columns, and refill up to a quarter of the ring at a time.
+A block owns `tiles * height` rows of the matrix. Bulk copies stream them through a pipeline of
+stages in shared memory, each of which holds one tile by one step's columns. The pipeline fills
+before the input is ready. The 8 warps divide a step's columns, and add up their sums at the end.
 
-Every block reads the whole input, which at 8 tokens can be as large as its weights. So a `team` of
-two blocks may share their rows instead, take half of the columns each, and swap partial sums.
+Every block reads the whole input, which at 8 tokens can be as large as its weights. So a cluster of
+two blocks may pool their rows and take half of the columns each (split-K). They then exchange
+partial sums through distributed shared memory.
 
 A lane's 16 bytes of one row serve as the whole A operand: an mma takes them as two rows, and each
 of two mmas pairs one of those with the matching half of the lane's 16 bytes of input.
@@ -18,59 +19,87 @@ import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from kimi_k3_vl.csrc.dsl import ptx
+from kimi_k3_vl.errors import ConfigError
 
 WARPS, TOKENS = 8, 8
 THREADS = 32 * WARPS
+_SHARED_BYTES = 227 << 10  # A block can have this much on every supported GPU.
 
 
 @dataclass
 class Program:
     heads: int
-    rows: int  # of each head
+    rows: int  # Each head's matrix has this many.
     k: int
     tiles: int
-    height: int
-    ring_bytes: int
+    height: int  # A tile has this many rows, up to the 8 of half an mma.
+    pipeline_bytes: int
     fp32: int
-    pushed: int
+    pushed: int  # This many of the leading outputs go to the peers.
     peers: int
-    l2_bytes: int
-    pace: int
-    release_percent: int
-    team: int
+    splits: int  # This many blocks form a cluster and divide the columns.
     pdl: int
 
     def __post_init__(self) -> None:
+        # A block finishes and writes `own` rows.
         self.own = self.tiles * self.height
         if self.k % 8 or self.pushed % 8 or (self.heads > 1 and self.rows % self.own):
             raise ValueError(f"no GEMV for {self}: rows must split into whole 16-byte vectors")
-        self.columns, self.all_tiles = self.k // self.team, self.tiles * self.team
-        spans = [n for n in range(1792, 1023, -256) if self.team > 1 and self.columns % n == 0]
-        self.span = spans[0] if spans else min(self.columns, 1024)
+        self.blocks = -(-self.heads * self.rows // (self.own * self.splits)) * self.splits
+        self.plan_pipeline()
+        self.plan_registers()
+        self.plan_shared_memory()
+
+    def plan_pipeline(self) -> None:
+        # A block multiplies its part of the columns for the tiles of its whole cluster.
+        self.columns, self.all_tiles = self.k // self.splits, self.tiles * self.splits
+        # A step covers `span` columns, and the warps take 256 of them at a time. A short row is
+        # one step. A cluster has twice the tiles, so it takes longer steps if they divide evenly.
+        even = [n for n in range(1792, 1023, -256) if self.splits > 1 and self.columns % n == 0]
+        self.span = even[0] if even else self.columns if self.columns <= 1536 else 1024
         self.steps = -(-self.columns // self.span)
-        self.pitch = -(-(2 * self.span - 64) // 128) * 128 + 64  # no bank conflicts
+        # Shared memory serves 8 lanes at once, which read 64 bytes from each of two rows. A pitch
+        # of 64 modulo 128 bytes puts those rows in different banks.
+        self.pitch = -(-(2 * self.span - 64) // 128) * 128 + 64
         self.stage_bytes = self.height * self.pitch
+        # The block's work is `total` fills, tile by tile and step by step, of `stages` slots.
         self.total = self.all_tiles * self.steps
-        self.stages = max(1, min(self.total, self.ring_bytes // self.stage_bytes))
-        self.ahead = min(self.total, self.stages + self.l2_bytes // self.stage_bytes)
+        self.stages = max(1, min(self.total, self.pipeline_bytes // self.stage_bytes))
+        # A refill costs a barrier, so one replaces up to a quarter of the stages, a warp for each.
         self.batch = max(1, min(self.stages // 4, WARPS))
-        self.release = divmod(self.total * max(self.release_percent, 0) // 100, self.all_tiles)
-        # With few tiles a step is too short to hide the load of the next one's input, so all of
-        # the input is loaded at once. That takes a register for every 64 columns.
+
+    def plan_registers(self) -> None:
+        # The first `looped` steps run in a loop that loads the next step's input during this one.
+        # With few tiles a step is too short to hide that load, so all of the input is loaded at
+        # once, which takes a register for every 64 columns.
         at_once = self.steps <= 2 or (self.all_tiles <= 2 and self.columns <= 8192)
         self.looped = 0 if at_once else self.columns // self.span
+        # A tile has `chains` independent accumulators, so that an mma need not await the last one.
         self.chains = 4 if self.all_tiles == 1 else 2
-        # Few registers leave room for the launches on either side.
-        self.min_blocks_per_sm = (
-            5 if self.k <= 1024 else 2 if self.looped and self.all_tiles <= 5 else 1
-        )
-        self.blocks = -(-self.heads * self.rows // (self.own * self.team)) * self.team
+        # This bound caps the registers, which leaves room for the launches on either side.
+        if self.k <= 1536:
+            self.min_blocks_per_sm = 5 if self.k <= 1024 else 4
+        else:
+            self.min_blocks_per_sm = 2 if self.looped and self.all_tiles <= 5 else 1
+
+    def plan_shared_memory(self) -> None:
+        """Sets the offset of each part that follows the stages."""
         self.item = 4 if self.fp32 else 2
-        self.partials = self.stages * self.stage_bytes  # float32 [team * warps, tokens, own]
-        self.staged = self.partials + 4 * self.team * WARPS * TOKENS * self.own  # [tokens, own]
-        self.barriers = self.staged + TOKENS * self.own * self.item  # one a stage
-        self.swapped = self.barriers + 8 * self.stages  # the team's barrier
-        self.ready = self.swapped + 8  # a barrier that completes once the input is ready
+        # Every warp of the cluster leaves its partial sums here, as float32 [warps, tokens, own].
+        self.partials = self.stages * self.stage_bytes
+        # The outputs wait here as [tokens, own], so that a push can send whole 16-byte vectors.
+        self.staged = self.partials + 4 * self.splits * WARPS * TOKENS * self.own
+        # Each stage has an mbarrier, which completes a phase when its copies have landed.
+        self.barriers = self.staged + TOKENS * self.own * self.item
+        # One more completes when the partial sums have all arrived, and one when the input has.
+        self.summed = self.barriers + 8 * self.stages
+        self.ready = self.summed + 8
+        self.shared_bytes = self.ready + 8
+        if self.shared_bytes > _SHARED_BYTES:
+            raise ConfigError(
+                f"no GEMV for {self}: it needs {self.shared_bytes} bytes of shared memory, and a "
+                f"block has {_SHARED_BYTES}; lower pipeline_kib or raise blocks"
+            )
 
     def arguments(self) -> list[Any]:
         dtype, kept = Float32 if self.fp32 else BFloat16, self.heads * self.rows - self.pushed
@@ -80,51 +109,57 @@ class Program:
             ptx.fake(dtype, None, kept) if kept else None,
             ptx.fake(dtype, None, self.pushed) if self.peers else None,
             ptx.fake(Int64, self.peers) if self.peers else None,
-        ]
+            Int32(0), Int32(0), Int32(0),
+        ]  # fmt: skip
 
     @cute.jit
     def __call__(
-        self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any, stream: Any
-    ) -> None:
+        self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any, l2_bytes: Int32,
+        pace: Int32, release_percent: Int32, stream: Any,
+    ) -> None:  # fmt: skip
+        """The last three numbers decide only when things happen, so they need no new build."""
+        ahead = cutlass.min(self.total, self.stages + l2_bytes // self.stage_bytes)
+        interval = self.height * 2 * self.span // pace
+        release = cutlass.select_(release_percent < 0, -1, self.total * release_percent // 100)
         ptx.launch(
-            self.gemv(x, weight, out, outbox, offsets),
-            self.blocks * ((x.shape[0] + TOKENS - 1) // TOKENS), THREADS, self.ready + 8, self.pdl,
-            stream, min_blocks_per_mp=self.min_blocks_per_sm, cluster=self.cluster(),
+            self.gemv(x, weight, out, outbox, offsets, ahead, interval, Int32(release)),
+            self.blocks, THREADS, self.shared_bytes, self.pdl, stream,
+            min_blocks_per_mp=self.min_blocks_per_sm, cluster=self.cluster(),
         )  # fmt: skip
 
     def cluster(self) -> tuple[int, int, int] | None:
-        return (self.team, 1, 1) if self.team > 1 else None
+        return (self.splits, 1, 1) if self.splits > 1 else None
 
     @cute.kernel
-    def gemv(self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any) -> None:
-        ptx.pdl_launch_dependents(self.release_percent < 0)
+    def gemv(
+        self, x: Any, weight: Any, out: Any, outbox: Any, offsets: Any, ahead: Int32,
+        interval: Int32, release: Int32,
+    ) -> None:  # fmt: skip
+        """The first `ahead` fills start before the input is ready, one every `interval` clocks. The
+        next launch may start when fill `release` is reached, or at once if that is negative."""
+        ptx.pdl_launch_dependents(release < 0)
         (lane, warp), base = ptx.lane_and_warp(), ptx.shared_base()
         thread, (g, t) = 32 * warp + lane, ptx.divide(lane, 4)
-        batch, block = ptx.divide(cute.arch.block_idx()[0], self.blocks)
-        first_row, first_token = block * self.own, batch * TOKENS
-        tokens, member = cutlass.min(x.shape[0] - first_token, TOKENS), block & (self.team - 1)
-        matrix, team_row = (
-            ptx.address(weight, 0, 0, member * self.columns),
-            first_row - member * self.own,
-        )
+        block, tokens = cute.arch.block_idx()[0], x.shape[0]
+        first_row, member = block * self.own, block & (self.splits - 1)
+        matrix = ptx.address(weight, 0, 0, member * self.columns)
+        cluster_row = first_row - member * self.own
 
         ptx.init_barriers(base + self.barriers, self.stages + 2, THREADS)
-        if cutlass.const_expr(self.team > 1):
-            ptx.barrier_expect(base + self.swapped, self.staged - self.partials, thread == 0)
+        if cutlass.const_expr(self.splits > 1):
+            ptx.barrier_expect(base + self.summed, self.staged - self.partials, thread == 0)
             cute.arch.cluster_arrive_relaxed()
         peers = ptx.peer_offsets(offsets, self.peers, WARPS, warp)
         column, live, head = 32 * warp + 8 * t, g < tokens, ptx.divide(first_row, self.rows)[0]
-        source = ptx.address(
-            x, first_token + g, head if self.heads > 1 else 0, member * self.columns + column
-        )
+        source = ptx.address(x, g, head if self.heads > 1 else 0, member * self.columns + column)
         if warp == WARPS - 1:
-            self.fetch_ahead(base, matrix, team_row, lane)
-        if cutlass.const_expr(self.team > 1):
+            self.fetch_ahead(base, matrix, cluster_row, lane, ahead, interval)
+        if cutlass.const_expr(self.splits > 1):
             cute.arch.cluster_wait()
         cute.arch.griddepcontrol_wait()
         ptx.barrier_expect(base + self.ready, 0, thread == 0)
 
-        where = base, matrix, team_row, lane, warp, column, member * WARPS + warp
+        where = base, matrix, cluster_row, lane, warp, column, member * WARPS + warp, release
         sums = ptx.zeros(4 * self.chains * self.all_tiles)
         rest = [self.load_inputs(s, source, column, live) for s in range(self.looped, self.steps)]
         if cutlass.const_expr(self.looped):
@@ -138,13 +173,13 @@ class Program:
         if cutlass.const_expr(self.looped == self.steps):
             for tile in cutlass.range_constexpr(self.all_tiles):
                 self.store_partials(base, lane, member * WARPS + warp, tile, sums)
-        if cutlass.const_expr(self.team > 1):
-            ptx.barrier_wait(base + self.swapped, 0)
+        if cutlass.const_expr(self.splits > 1):
+            ptx.barrier_wait(base + self.summed, 0)
         else:
             cute.arch.sync_threads()
 
         for index in cutlass.range(thread, tokens * self.own, THREADS, unroll=1):
-            self.finish(base, out, index, first_row, first_token)
+            self.finish(base, out, index, first_row)
         if cutlass.const_expr(self.peers):
             cute.arch.sync_threads()
             each = 16 // self.item
@@ -152,16 +187,19 @@ class Program:
                 token, row = ptx.divide(index, self.own)
                 ptx.push(
                     base + self.staged + index * self.item,
-                    ptx.address(outbox, first_token + token, first_row + row),
+                    ptx.address(outbox, token, first_row + row),
                     peers, self.peers, WARPS, warp, first_row + row < self.pushed,
                 )  # fmt: skip
 
     @cute.jit
-    def fetch_ahead(self, base: Int32, matrix: Int64, first_row: Int32, lane: Int32) -> None:
-        """Fills the ring, then L2. A burst would queue the running kernels' loads behind it, so
-        this keeps to a pace until the input is ready."""
+    def fetch_ahead(
+        self, base: Int32, matrix: Int64, first_row: Int32, lane: Int32, ahead: Int32,
+        interval: Int32,
+    ) -> None:  # fmt: skip
+        """Fills the pipeline, and then prefetches into L2. A burst would queue the running kernels'
+        loads behind it, so this keeps to a pace until the input is ready."""
         stage, ready, due = Int32(0), Int32(0), ptx.clock()
-        while (stage < self.stages) | ((stage < self.ahead) & (ready == 0)):
+        while (stage < self.stages) | ((stage < ahead) & (ready == 0)):
             if (ready != 0) | (ptx.clock() - due >= 0):
                 if stage < self.stages:
                     self.fetch(base, matrix, first_row, stage, lane)
@@ -169,13 +207,13 @@ class Program:
                     source, size = self.locate(matrix, first_row, stage, lane)
                     ptx.prefetch_l2(source, size, lane < self.height)
                 stage += 1
-                due += self.height * 2 * self.span // self.pace
+                due += interval
             else:
                 ptx.asm("nanosleep.u32 32;", [])
             ready = _completed(base + self.ready)
 
     def locate(self, matrix: Int64, first_row: Int32, stage: Any, lane: Int32) -> tuple[Int64, Any]:
-        """The address and size of this lane's row of a stage. Past the matrix it is the last."""
+        """The address and size of this lane's row of a fill, which stops at the last row."""
         step, tile = ptx.divide(stage, self.all_tiles)
         row = cutlass.min(first_row + tile * self.height + lane, self.heads * self.rows - 1)
         width = self.span
@@ -229,13 +267,12 @@ class Program:
         self, where: Any, step: Any, inputs: list[Int32], sums: list[Float32]
     ) -> list[Float32]:
         """Adds one step's columns to every tile's chains of four sums."""
-        base, matrix, first_row, lane, warp, column, part = where
+        base, matrix, first_row, lane, warp, column, part, release = where
         own = base + cutlass.min(lane >> 2, self.height - 1) * self.pitch + 2 * column
         sums = list(sums)
         for tile in range(self.all_tiles):
             stage = step * self.all_tiles + tile
-            if tile == self.release[1]:
-                ptx.pdl_launch_dependents(step == self.release[0])
+            ptx.pdl_launch_dependents(release == stage)
             turn, slot = ptx.divide(stage, self.stages)
             ptx.barrier_wait(base + self.barriers + 8 * slot, turn)
             for i, (start, exists) in enumerate(self.chunks(step, column)):
@@ -266,24 +303,22 @@ class Program:
             owner, own_tile = divmod(tile, self.tiles)
             index = (part * TOKENS + 2 * t + token) * self.own + own_tile * self.height + g
             place, total = base + self.partials + 4 * index, sum(parts[1:], parts[0])
-            if self.team > 1:
-                ptx.send(owner, place, total, base + self.swapped, g < self.height)
+            if self.splits > 1:
+                ptx.send(owner, place, total, base + self.summed, g < self.height)
             else:
                 ptx.store(place, [total], g < self.height)
 
-    def finish(
-        self, base: Int32, out: Any, index: Int32, first_row: Int32, first_token: Int32
-    ) -> None:
+    def finish(self, base: Int32, out: Any, index: Int32, first_row: Int32) -> None:
         """Adds up the warps' parts of one output, and stages it or stores it."""
         parts = [
             ptx.load(base + self.partials + 4 * (warp * TOKENS * self.own + index), 1, Float32)[0]
-            for warp in range(self.team * WARPS)
+            for warp in range(self.splits * WARPS)
         ]
         token, row = ptx.divide(index, self.own)
         total, row = sum(parts[1:], parts[0]), first_row + row
         places = [(base + self.staged + index * self.item, True)] if self.peers else []
         if out is not None:
-            place = ptx.address(out, first_token + token, row - self.pushed)
+            place = ptx.address(out, token, row - self.pushed)
             places.append((place, (row >= self.pushed) & (row < self.heads * self.rows)))
         for place, when in places:
             if self.fp32:
@@ -293,7 +328,7 @@ class Program:
 
 
 def _completed(barrier: Int32) -> Int32:
-    """Whether a barrier's first phase has, without waiting for it."""
+    """Tests whether an mbarrier's first phase has completed, without waiting for it."""
     return ptx.asm(
         "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [$1], 0; "
         "selp.b32 $0, 1, 0, done; }", [barrier], [Int32],

@@ -1,16 +1,16 @@
-// One-shot exchanges through peer memory.
+// One-shot exchanges through Lamport buffers in peer memory.
 //
 // A producer stores its rows into every peer's inbox. A consumer spins on its own inbox until no
-// word is the empty marker, and then writes the marker back. Data that equals the marker is a
-// negative zero, and is sent as zero. No launch both pushes and waits for the same exchange.
+// word is the sentinel, and then writes the sentinel back. No launch both pushes and waits for the
+// same exchange.
 //
 // Why this is correct across GPUs, which no test on one GPU can show:
 //
 // 1. Every word is its own flag. Both sides use relaxed system-scope accesses, so a word is read
 //    whole, and nothing else that the producer wrote is relied on. That needs no fence.
-// 2. A consumer's marker must not overwrite the next use's data. Each buffer's uses are separated
+// 2. A consumer's sentinel must not overwrite the next use's data. Each buffer's uses are separated
 //    by another exchange, in which this rank pushes from a later kernel, after awaiting the end of
-//    the consumer. A peer pushes here again only after it has read that push. The markers are
+//    the consumer. A peer pushes here again only after it has read that push. Sentinels are
 //    stores to this GPU's own memory, so a kernel's end has put them in this GPU's L2, which is
 //    where a peer's later stores to that memory land too. This step rests on that property of the
 //    hardware: PTX's model promises only device scope at `griddepcontrol.wait`.
@@ -55,7 +55,7 @@ View<uint4, kAxes> vectors_of(TensorView tensor, const char* name, const int (&s
 
 struct Inbox {
   View<uint4, 3> parts;  // [tokens, ranks, vectors]
-  int timeout_ms;        // 0 if the predecessor wrote all of it
+  int timeout_ms;        // It is 0 if the predecessor wrote all of the parts.
 
   template <class T>
   static Inbox of(TensorView tensor, int timeout_ms, int tokens = -1, int width = -1) {
@@ -67,7 +67,7 @@ struct Inbox {
   __host__ __device__ int ranks() const { return parts.size[1]; }
   __host__ __device__ int vectors() const { return parts.size[2]; }
 
-  // A consumer's first step. One that polls need not await its predecessor until it writes.
+  // A consumer calls this first. One that polls need not await its predecessor until it writes.
   __device__ void open() const {
     if (!timeout_ms) pdl_wait();
     pdl_launch_dependents();
@@ -88,35 +88,17 @@ struct Inbox {
     return v;
   }
 
-  // The bf16 sum over ranks, with `kBatch` loads in flight. `reset` must follow.
+  // Sums bf16 parts over the ranks, with `kBatch` loads in flight. `reset` must follow.
   template <int kBatch = 16>
   __device__ Float8 sum(int token, int vector) const {
     if (ranks() == 1) return read(token, 0, vector);
     const uint4* place = parts.at(token, 0, vector);
-    const int stride = parts.stride[1];
-    Deadline deadline{timeout_ms};
     pdl_wait();  // Spinning on this many words would slow this rank's own push.
     Float8 total;
-    int first = 0;
-#pragma unroll 1
-    while (first + kBatch <= ranks()) {
-      uint4 batch[kBatch];
-      bool waiting = false;
-#pragma unroll
-      for (uint4& v : batch) v = load(place), place += stride;
-#pragma unroll
-      for (const uint4& v : batch) waiting |= pending(v);
-      if (waiting) {
-        place -= kBatch * stride;
-        deadline.check();
-        continue;
-      }
-#pragma unroll
-      for (const uint4& v : batch) total.add(v);
-      first += kBatch;
-    }
-#pragma unroll 1
-    for (; first < ranks(); ++first) total.add(read(token, first, vector));
+    int left = ranks();
+    add_batches<kBatch>(total, place, left);
+    if constexpr (kBatch > 8) add_batches<8>(total, place, left);
+    if constexpr (kBatch > 1) add_batches<1>(total, place, left);
     return total.packed();
   }
 
@@ -150,6 +132,30 @@ struct Inbox {
                  : "l"(place)
                  : "memory");
     return v;
+  }
+
+  // Adds as many whole batches of parts as are `left`. Predicated loads would spill registers.
+  template <int kBatch>
+  __device__ void add_batches(Float8& total, const uint4*& place, int& left) const {
+    const int stride = parts.stride[1];
+    Deadline deadline{timeout_ms};
+#pragma unroll 1
+    while (left >= kBatch) {
+      uint4 batch[kBatch];
+      bool waiting = false;
+#pragma unroll
+      for (uint4& v : batch) v = load(place), place += stride;
+#pragma unroll
+      for (const uint4& v : batch) waiting |= pending(v);
+      if (waiting) {
+        place -= kBatch * stride;
+        deadline.check();
+        continue;
+      }
+#pragma unroll
+      for (const uint4& v : batch) total.add(v);
+      left -= kBatch;
+    }
   }
 
   __device__ bool pending(uint4 v) const {

@@ -17,6 +17,8 @@ class Push(Op):
     CELLS = (
         Cell("a wide step's scatter", tokens=64, width=7168, parts=1, scatter=True),
         Cell("its reduction and gather", tokens=9, width=448, parts=16),
+        Cell("a reduction of 8 ranks", tokens=28, width=896, parts=8),
+        Cell("every size of batch", tokens=2, width=8, parts=27),
         Cell("a scatter with padding", tokens=17, width=200, parts=1, scatter=True),
         Cell("a wide MoE front", tokens=33, width=280, parts=1, dtype=torch.float32),
     )

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,26 +42,6 @@ def run(kernel: Kernel, device: torch.device, *arguments: Any) -> None:
 def run_cuda(name: str, device: torch.device, *arguments: Any) -> None:
     """CUDA C++ kernels take their shapes at run time, and the PDL switch last."""
     run(Kernel(name), device, *arguments, pdl())
-
-
-@contextlib.contextmanager
-def on_side_stream(device: torch.device, work: Callable[[], object]) -> Iterator[None]:
-    """Runs `work` beside the block, and joins it at the end. `work` must allocate nothing."""
-    if device.type != "cuda":
-        work()
-        yield
-        return
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
-        work()
-    yield
-    main.wait_stream(side)
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from kimi_k3_vl.config.deployment import (
 from kimi_k3_vl.config.graphs import batch_sizes, token_buckets
 from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.config.requirements import MXFP4_GROUP
-from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS, one_shot_rows
 from kimi_k3_vl.config.vision import VisionConfig
 
 _FP32 = 4
@@ -78,7 +78,7 @@ class Footprint:
         drafting = 3 * self._reduction(config.hidden_size) if self.drafter() else 0
         if self.cache.dcp_size > 1:
             gathered += self._item * config.mla_heads * self._exchanged_a_head()
-        return (MAX_SMALL_TOKENS + MAX_WIDE_TOKENS) * gathered + reduced + drafting
+        return MAX_WIDE_TOKENS * gathered + reduced + drafting
 
     def drafter(self) -> int:
         """Its weights. It has no embedding or head of its own."""
@@ -226,12 +226,10 @@ class Footprint:
         )
 
     def _reduction(self, width: int) -> int:
-        """A small step sends whole rows to every rank, and a wide one sends shares twice."""
-        return (
-            self._item
-            * self._ranks
-            * (MAX_SMALL_TOKENS * width + 2 * MAX_WIDE_TOKENS * self._share(width))
-        )
+        """A one-shot sum sends whole rows to every rank, and a two-shot sum sends shares twice."""
+        rows = one_shot_rows(self._item * width, self._ranks)
+        shares = 2 * MAX_WIDE_TOKENS * self._share(width) if rows < MAX_WIDE_TOKENS else 0
+        return self._item * self._ranks * (rows * width + shares)
 
     def _logits(self, rows: int) -> int:
         return _FP32 * rows * self._config.vocab_size

@@ -47,7 +47,8 @@ class SpecDecoder:
         def load(comm: Communicator) -> tuple[int, Drafter]:
             model, requests = stage.models[comm.rank], self._drafting.requests
             shared = comm, model.embedding, model.head
-            return comm.rank, drafter_class(setup.deployment.drafter, weights, *shared, requests)
+            config, arch = setup.deployment.drafter, setup.deployment.arch
+            return comm.rank, drafter_class(config, weights, *shared, requests, arch)
 
         self.drafters = dict(self._ranks.run(load))
         # A state can be saved for reuse only if a step ends where a page does.

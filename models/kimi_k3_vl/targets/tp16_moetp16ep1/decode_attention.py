@@ -15,14 +15,14 @@ from kimi_k3_vl.ops.mla.mla_append import mla_append
 from kimi_k3_vl.ops.mla.mla_decode import mla_decode
 
 from .decode_comm import Exchanges
-from .decode_gemv import Project, project_kda, project_small
+from .decode_gemv import Project
 
 
 def attend_one_token_each(
     project: Project, exchanges: Exchanges, layer: Kda | Mla, x: Tensor, batch: Batch, cache: Any
 ) -> Tensor:
     if isinstance(layer, Kda):
-        return kda_decode(project_kda(project, layer, x), layer.core, cache, batch.state_slots)
+        return kda_decode(project("kda_in", x, layer.in_proj), layer.core, cache, batch.state_slots)
     return _attend_to_pages(project, exchanges, layer, x, batch, cache)
 
 
@@ -30,7 +30,7 @@ def attend_drafts(
     project: Project, exchanges: Exchanges, layer: Kda | Mla, x: Tensor, batch: Batch, cache: Any
 ) -> Tensor:
     if isinstance(layer, Kda):
-        return kda_verify(project_kda(project, layer, x), layer.core, cache, batch.state_slots)
+        return kda_verify(project("kda_in", x, layer.in_proj), layer.core, cache, batch.state_slots)
     return _attend_to_pages(project, exchanges, layer, x, batch, cache)
 
 
@@ -42,7 +42,7 @@ def _attend_to_pages(
     latents = exchanges.mla_latents.gathered(len(x))
     q_a = mla_append(latents, layer.q_norm, layer.kv_norm, *paging, shard=layer.token_shard)
     q_nope, q_pe = layer.split_query(project("mla_query", q_a, layer.q_b))
-    absorbed = project_small("mla_absorb", q_nope, layer.k_up).unflatten(1, layer.k_up.shape[:2])
+    absorbed = project("mla_absorb", q_nope, layer.k_up).unflatten(1, layer.k_up.shape[:2])
     if group := exchanges.mla_group:
         return sharded_decode(group, absorbed, q_pe, gate, layer.v_up, layer.scale, *paging)
     return mla_decode(absorbed, q_pe, gate, layer.v_up, layer.scale, *paging)
@@ -53,6 +53,6 @@ def attend_any_rows(
 ) -> Tensor:
     """The generic attention between this path's projections."""
     if isinstance(layer, Kda):
-        return batch.attend(layer, cache, project_kda(project, layer, x))
+        return batch.attend(layer, cache, project("kda_in", x, layer.in_proj))
     gate = project("mla_in", x, layer.in_proj, exchanges.mla_latents.outbox)
     return batch.attend(layer, cache, gather(exchanges.mla_latents.gathered(len(x))), gate)

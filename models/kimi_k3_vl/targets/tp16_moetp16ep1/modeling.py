@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kimi_k3_vl.batch import Batch, Caches
 from kimi_k3_vl.config.deployment import Deployment
-from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS
 from kimi_k3_vl.distributed.communicator import Communicator
 from kimi_k3_vl.distributed.exchange import OneShot
 from kimi_k3_vl.layers.attn_res import ResidualStream
@@ -22,40 +22,32 @@ from kimi_k3_vl.weights.checkpoint import WeightSource
 
 from .decode_attention import attend_any_rows, attend_drafts, attend_one_token_each
 from .decode_comm import Exchanges
-from .decode_gemv import Project, dense_mlp, project_small, project_wide
+from .decode_gemv import Project, dense_mlp
 from .decode_moe import latent_moe
 from .weights import open_shard
 
 
 class StepKind(enum.Enum):
-    DECODE = "decode"  # up to 8 requests of one token
-    WIDE = "wide"  # 9 to 64 of them
-    VERIFY = "verify"  # up to 8 tokens, of requests with drafts
-    WIDE_VERIFY = "wide verify"  # 9 to 64 of them
-    SHORT_PREFILL = "short prefill"  # up to 8 tokens, of which some are a prompt's
-    WIDE_PREFILL = "wide prefill"  # 9 to 64 of them
-    GENERIC = "generic"
+    DECODE = "decode"  # Each request has one token.
+    VERIFY = "verify"  # Each request has a token and its drafts.
+    SHORT_PREFILL = "short prefill"  # Some of the tokens are a prompt's.
+    GENERIC = "generic"  # The step is too long for the decode path, or has images.
 
 
 def classify(batch: Batch) -> StepKind:
-    """From host counts alone, so that capture, replay and all ranks agree."""
+    """It reads only the host's counts, so that capture, replay and all ranks agree."""
     if batch.num_tokens > MAX_WIDE_TOKENS or batch.images:
         return StepKind.GENERIC
-    small = batch.num_tokens <= MAX_SMALL_TOKENS
     if batch.num_contexts:
-        return StepKind.SHORT_PREFILL if small else StepKind.WIDE_PREFILL
-    if batch.verifies:
-        return StepKind.VERIFY if small else StepKind.WIDE_VERIFY
-    return StepKind.DECODE if small else StepKind.WIDE
+        return StepKind.SHORT_PREFILL
+    return StepKind.VERIFY if batch.verifies else StepKind.DECODE
 
 
-@dataclass(frozen=True)
-class Step:
-    """All that differs between the kinds of step on the decode path."""
-
-    project: Project
-    exchanges: Exchanges
-    attend: Callable[..., Tensor]
+_ATTEND = {
+    StepKind.DECODE: attend_one_token_each,
+    StepKind.VERIFY: attend_drafts,
+    StepKind.SHORT_PREFILL: attend_any_rows,
+}
 
 
 @dataclass(frozen=True)
@@ -78,29 +70,21 @@ class DecodeModel(KimiK3):
         self, deployment: Deployment, weights: WeightSource, comm: Communicator,
         device: torch.device, stage: int = 0,
     ) -> None:  # fmt: skip
+        self.project = Project(deployment.arch)
         super().__init__(deployment, weights, comm, device, stage)
-        small = Exchanges.create(self, MAX_SMALL_TOKENS, two_shot=False)
-        wide = Exchanges.create(self, MAX_WIDE_TOKENS, two_shot=comm.peer_memory)
-        self._steps = {
-            StepKind.DECODE: Step(project_small, small, attend_one_token_each),
-            StepKind.WIDE: Step(project_wide, wide, attend_one_token_each),
-            StepKind.VERIFY: Step(project_small, small, attend_drafts),
-            StepKind.WIDE_VERIFY: Step(project_wide, wide, attend_drafts),
-            StepKind.SHORT_PREFILL: Step(project_small, small, attend_any_rows),
-            StepKind.WIDE_PREFILL: Step(project_wide, wide, attend_any_rows),
-        }
+        self._exchanges = Exchanges.by_tokens(self)
 
     def forward(self, batch: Batch, caches: Caches, incoming: Tensor | None = None) -> ModelOutput:
         kind = classify(batch)
         if kind is StepKind.GENERIC:
             return self.forward_generic(batch, caches, incoming)
-        return self.forward_decode(self._steps[kind], batch, caches, incoming)
+        return self.forward_decode(_ATTEND[kind], batch, caches, incoming)
 
     def forward_decode(
-        self, step: Step, batch: Batch, caches: Caches, incoming: Tensor | None
+        self, attend: Callable[..., Tensor], batch: Batch, caches: Caches, incoming: Tensor | None
     ) -> ModelOutput:
-        project, exchanges, tokens = step.project, step.exchanges, batch.num_tokens
-        config, layers = self.config, self.stage.layers
+        config, layers, tokens = self.config, self.stage.layers, batch.num_tokens
+        project, exchanges = self.project, self._exchanges[tokens]
         stream = ResidualStream(config, self.aux_layers, tokens, self.no_rows)
         if incoming is None:
             ids = batch.input_ids
@@ -109,7 +93,7 @@ class DecodeModel(KimiK3):
             x = stream.unpack(incoming, layers.start)
         for index, layer, cache in zip(layers, self.layers, caches, strict=True):
             feed_forward = layer.feed_forward
-            heads = step.attend(project, exchanges, layer.attention, x, batch, cache)
+            heads = attend(project, exchanges, layer.attention, x, batch, cache)
             project("attention_out", heads, layer.attention.out_proj, exchanges.attention.outbox)
             x = stream.add(exchanges.attention.to_sum(tokens), layer.after_attention)
             if isinstance(feed_forward, DenseMlp):

@@ -1,12 +1,10 @@
 """This rank's slices of the weights. The decode path and the generic path read the same storage."""
 
 import torch
-from torch import Tensor
 
 from kimi_k3_vl.config.deployment import Deployment
 from kimi_k3_vl.config.requirements import enforce
 from kimi_k3_vl.distributed.communicator import Communicator
-from kimi_k3_vl.layers.kda import Kda
 from kimi_k3_vl.weights.checkpoint import WeightSource
 from kimi_k3_vl.weights.shard import Shard
 
@@ -19,9 +17,3 @@ def open_shard(
     """Refuses any layout but this target's before a byte is read."""
     enforce(requirements.criteria(deployment))
     return Shard(deployment, source, comm, device)
-
-
-def split_kda_projection(layer: Kda) -> tuple[Tensor, Tensor]:
-    """The rows of q, k and v, and those of the gates."""
-    channels = len(layer.core.conv)
-    return layer.in_proj[:channels], layer.in_proj[channels:]
