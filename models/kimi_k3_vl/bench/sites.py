@@ -92,6 +92,8 @@ def _moved(op: Op, given: dict[str, Any], result: Any) -> int:
     tokens = len(next(tensors_in(next(iter(given.values())))))
 
     def size(name: str, value: Any) -> int:
+        if name == "prefetch":  # The next op is charged for what it reads.
+            return 0
         if isinstance(value, Experts):
             routing = given["routing"]
             used = sum(expert in routing.local for expert in routing.ids.unique().tolist())

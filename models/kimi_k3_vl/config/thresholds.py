@@ -7,6 +7,9 @@ TOKEN_TILES = (MAX_SMALL_TOKENS, 16, 32, 64, 128)
 # The targets' decode path takes this many tokens. A longer step sorts its tokens by expert, and
 # has enough rows to divide the residual updates between the ranks.
 MAX_WIDE_TOKENS = TOKEN_TILES[-1]
+# Up to this many tokens, the experts' last kernel adds up each token's experts and pushes the sums.
+# Beyond that, the sums leave too little shared memory for the weights, so the push is a launch.
+MAX_FUSED_PUSH_TOKENS = 32
 # A sum over ranks is one-shot while a rank receives at most this many bytes. Beyond that, the
 # second hop of a two-shot sum costs less than sending whole rows to every rank.
 MAX_ONE_SHOT_BYTES = 3 << 20

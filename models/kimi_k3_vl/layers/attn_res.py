@@ -17,6 +17,7 @@ from kimi_k3_vl.ops.norm.attn_res import Tap, attn_res
 from kimi_k3_vl.weights.shard import Shard
 
 _TOPOLOGIES = {"per_token": "per_token", "persistent": "persistent", "split": "split", "1": "split"}
+_MAX_CLUSTERS = 64  # The per-token kernel's clusters for more rows do not all fit a GPU at once.
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,16 @@ class Fusion:
         """With `sharded`, they are a rank's share of a long step, which is fused at any count."""
         if not self.enabled:
             return "unfused"
+        if self.topology == "per_token" and sharded:
+            return _faster_form(rows)
         if self.topology != "persistent" and rows <= self.max_tokens:
             return "per_token"
-        if self.topology == "per_token":
-            return "per_token" if sharded else "unfused"
-        return "persistent"
+        return "unfused" if self.topology == "per_token" else "persistent"
+
+
+def _faster_form(rows: int, parts: int = 1) -> str:
+    """Only the per-token kernel adds up several ranks' parts."""
+    return "persistent" if rows > _MAX_CLUSTERS and parts == 1 else "per_token"
 
 
 @functools.cache
@@ -119,13 +125,14 @@ class ResidualStream:
         return [self.aux_hidden[:, i] for i, tap in enumerate(self._aux.layers) if tap < layer]
 
     def add(
-        self, output: Inbox, blend: AttnResNorm, form: str = "per_token", tap: Tap | None = None
+        self, output: Inbox, blend: AttnResNorm, form: str | None = None, tap: Tap | None = None
     ) -> Tensor:
         """Add a sublayer's output, and return the normed input of what follows `blend`."""
         block_residuals, total = self._bank[: self._frozen], self._bank[self._frozen]
         prefix = total if self._summing else None
         self._frozen += blend.opens_block
         self._summing = not blend.opens_block
+        form = form or _faster_form(*output.parts.shape[:2])
         if form != "unfused":
             return attn_res(
                 output, prefix, block_residuals, blend.query, blend.norm, self._eps, total,

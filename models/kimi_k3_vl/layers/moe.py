@@ -12,7 +12,8 @@ from kimi_k3_vl.ops.core.maths import linear_fp32
 from kimi_k3_vl.ops.moe.experts import experts
 from kimi_k3_vl.ops.moe.grouped_experts import grouped_experts
 from kimi_k3_vl.ops.moe.latent_norm import latent_norm
-from kimi_k3_vl.ops.moe.select_experts import Router, pack_front, select_experts
+from kimi_k3_vl.ops.moe.pack_front import pack_front
+from kimi_k3_vl.ops.moe.select_experts import Router, select_experts
 from kimi_k3_vl.weights.shard import Shard
 
 
@@ -32,6 +33,7 @@ class LatentMoe:
         self.share = len(down) + len(gate)
         self.in_proj = torch.cat([down, gate, shared.in_proj])
         self.out_proj = torch.cat([up, shared.out_proj], 1)
+        self.experts = shard.read_experts(f"{name}.experts")
         self.router = Router(
             bias=shard.replicated(f"{name}.gate.e_score_correction_bias"),
             top_k=config.top_k,
@@ -39,10 +41,9 @@ class LatentMoe:
             latent_size=config.latent_size,
             local=shard.experts,
             dtype=shard.dtype,
-            arrivals=torch.zeros(1, dtype=torch.int32, device=shard.device),
+            arrivals=torch.zeros(1 + MAX_WIDE_TOKENS, dtype=torch.int32, device=shard.device),
             counts=torch.zeros(len(shard.experts), dtype=torch.int32, device=shard.device),
         )
-        self.experts = shard.read_experts(f"{name}.experts")
         self.norm = shard.shard_padded(f"{name}.routed_expert_norm.weight")
         self.norm_start = shard.rank * len(self.norm)
         self.clamps, self.eps = config.situ_clamps, config.eps
@@ -65,10 +66,12 @@ class LatentMoe:
 
     def _run_experts(self, front: Tensor, real_rows: Tensor | None, out: Tensor) -> None:
         """Gathers the front from all ranks, and writes the local experts' weighted sum to `out`."""
-        part = pack_front(front, len(self.norm), out.dtype)
+        long = len(out) > MAX_WIDE_TOKENS
+        part = pack_front(front, len(self.norm), out.dtype) if long else front.contiguous()
         gathered = self._comm.all_gather(part, part.new_empty(self._comm.size, *part.shape))
-        routing = select_experts(Inbox(gathered.transpose(0, 1)), self.router, real_rows)
-        if len(out) > MAX_WIDE_TOKENS:
+        inbox = Inbox(gathered.transpose(0, 1))
+        routing = select_experts(inbox, self.router, real_rows, self.experts)
+        if long:
             grouped_experts(routing, self.experts, self.clamps, out)
         else:
             experts(routing, self.experts, self.clamps, Outbox.to(out))

@@ -22,7 +22,14 @@ from kimi_k3_vl.ops.core.check import cell_kernels
 from tests import oracle
 
 KERNEL = build.Kernel.of(
-    "experts_down", latent=128, width=32, peers=1, exclusive_sm=False, pdl=True
+    "experts_down",
+    latent=128,
+    width=32,
+    peers=1,
+    token_tiles=1,
+    top_k=2,
+    exclusive_sm=False,
+    pdl=True,
 )
 
 

@@ -1,9 +1,10 @@
 """The experts' gate and up matrices, with SiTU.
 
-Each block streams a run of tiles through a ring. A tile is 8 gate and 8 up rows of one group's
-expert. Up to 14 warps split its columns, and hold the group's latents in registers. Each leaves its
-sums in its own part of the stage. Two more warps take turns to add those up, refill the stage, and
-write the activation: times the pair's routing weight, and prescaled for `experts_down`.
+Each block streams a run of tiles through a ring, which is a pipeline of stages in shared memory. A
+tile is 8 gate and 8 up rows of one group's expert. The consumer warps split its columns (split-K),
+and hold the group's latents in registers. Each leaves its sums in its own part of the stage. Two
+finisher warps take turns to add those up, refill the stage, and write the activation, which is
+multiplied by the pair's routing weight and prescaled for `experts_down`.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
 from kimi_k3_vl.csrc.dsl import mxfp4, ptx
 
 FINISHERS = 2
+_MAX_CONSUMERS = 14  # With the finishers that is 512 threads, of which an SM's registers hold two.
+_MAX_STAGES = 8  # Each stage takes one of a block's 16 hardware barriers.
+_RING_BYTES = {False: 120 << 10, True: 210 << 10}  # An SM has 227 KiB; the key is `exclusive_sm`.
 _LOG2_E = 1.4426950408889634
 
 
@@ -23,21 +27,22 @@ class Program:
     latent: int
     width: int
     top_k: int
-    exclusive_sm: int  # takes a whole SM; otherwise `experts_down` fills its rings beside it
+    exclusive_sm: int  # It takes a whole SM. Otherwise `experts_down` fills its rings beside it.
     pdl: int
 
     def __post_init__(self) -> None:
+        # A tile has a unit for each 64 columns, and each consumer warp multiplies `each` of them.
         self.units, self.tiles = self.latent // 64, self.width // 8
-        self.each = -(-self.units // 14)
+        self.each = -(-self.units // _MAX_CONSUMERS)
         self.warps = -(-self.units // self.each)
+        # A stage holds one tile. Their number is even, so each always has the same finisher.
         self.tile_bytes = self.units * mxfp4.UNIT_BYTES
-        fitting = (210 << 10 if self.exclusive_sm else 120 << 10) // self.tile_bytes
-        self.stages = min(8, max(1, fitting // FINISHERS * FINISHERS))
-        self.finishers = min(FINISHERS, self.stages)  # A stage always has the same finisher.
+        fitting = _RING_BYTES[bool(self.exclusive_sm)] // self.tile_bytes
+        self.stages = min(_MAX_STAGES, max(1, fitting // FINISHERS * FINISHERS))
+        self.finishers = min(FINISHERS, self.stages)
         self.threads = 32 * (self.warps + self.finishers)
-        self.barriers = (
-            self.stages * self.tile_bytes
-        )  # one a stage, which completes when it is full
+        # After the ring comes an mbarrier for each stage, which completes when the stage is full.
+        self.barriers = self.stages * self.tile_bytes
 
     def arguments(self) -> list[Any]:
         return [
@@ -60,6 +65,7 @@ class Program:
         )
         ptx.launch(
             kernel, blocks, self.threads, self.barriers + 8 * self.stages, self.pdl, stream,
+            # Two blocks leave a thread 64 registers, which hold the inputs of at most 4 units.
             min_blocks_per_mp=1 if self.exclusive_sm or self.each > 4 else 2,
         )  # fmt: skip
 
@@ -73,7 +79,7 @@ class Program:
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
-        # The heads of the plan are read with its count, so that what follows hits L1.
+        # The start of the plan is prefetched with its count, so that the dependent loads hit L1.
         head = ptx.load(ptx.address(experts, lane), 1, when=lane < experts.shape[0])[0]
         thread = 32 * warp + lane
         ptx.touch(ptx.address(experts, 8 * lane), (warp == 0) & (8 * lane < experts.shape[0]))

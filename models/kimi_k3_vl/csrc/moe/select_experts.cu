@@ -1,48 +1,44 @@
 // The router's top-k choice, and for a decode step the grouping of the choices by expert.
 //
-// Block (token, 0) chooses a token's experts, and the blocks (token, 1...) gather its latent. One
-// block then groups all tokens' choices by expert. Up to 8 tokens form one cluster, whose first
-// block does that. With more tokens, the last block to finish does.
+// Block (token, 0) chooses a token's experts and writes them. One such block then groups all
+// tokens' choices. Up to 16 tokens form one cluster, whose first block does that. With more, the
+// last block to finish does.
+//
+// Memory would idle from the choice until `experts_up` has started and read the groups. So the
+// blocks (token, 1 to `choosers` - 1) repeat the choice on other SMs, and all prefetch the chosen
+// weights into L2. The remaining blocks gather the token's latent.
 #include "cluster.cuh"
+#include "expert_groups.cuh"
 #include "lamport.cuh"
 
-constexpr int kThreads = 256, kMaxExperts = 4 * kThreads, kMaxTopK = 32, kGroup = 8;
+constexpr int kMaxCluster = 16;
 
 struct Arguments {
   Inbox inbox;
   View<float, 1> bias;
   float scale;
-  int first_local, locals, latent_vectors;  // The last counts the latent in each rank's part.
-  const int* real_rows;  // Later rows are padding. If it is null, all rows are real.
-  View<int, 1> arrivals;
+  int latent_vectors;     // These come before the logits in each rank's part.
+  const int* real_rows;   // Later rows are padding. If it is null, all rows are real.
+  View<int, 1> arrivals;  // It counts the finished tokens, and then each token's readers.
   View<bf16, 2> latent;
   View<int, 2> ids;
   View<float, 2> weights;
-  View<int, 1> group_experts;
-  View<int, 2> group_pairs;
-};
+  Groups groups;
+  View<uint8_t, 2> gate_up;
+  int choosers, prefetch_bytes;  // The second is for each block.
 
-struct Shared {
-  uint64_t candidates[kMaxExperts];  // the biased score, then the complement of the id
-  union {
-    float scores[kMaxExperts];
-    int places[kMaxExperts];
-  };
-  alignas(16) uint32_t maxima[32];
-  uint32_t in_use[kMaxExperts / 32];  // a bit for each local expert
-  float pairs[kGroup * kMaxTopK];     // the ids' bits, since `MBarrier::send` takes floats
-  MBarrier barriers[1];
-  int chosen[kMaxTopK], warp_totals[kThreads / 32], count;
-};
+  __device__ int top_k() const { return ids.size[1]; }
+  __device__ bool is_padding(int token) const { return real_rows && token >= *real_rows; }
 
-// Maps a float to an unsigned integer of the same order. The key 0 is below every score's.
-__device__ uint32_t sortable(float x) {
-  const uint32_t bits = __float_as_uint(x);
-  return max(1u, bits >> 31 ? ~bits : bits | 0x80000000);
-}
+  // The rank whose part holds a vector of the logits, and its place in that part.
+  __device__ int2 find_logits(int vector) const {
+    const int each = inbox.vectors() - latent_vectors;
+    return {vector / each, latent_vectors + vector % each};
+  }
+};
 
 __device__ void gather_latent(const Arguments& a, int token) {
-  const int vector = (blockIdx.y - 1) * kThreads + threadIdx.x;
+  const int vector = (blockIdx.y - a.choosers) * kThreads + threadIdx.x;
   a.inbox.open();
   if (4 * vector >= a.latent.size[1]) return;
   const float4 v =
@@ -52,192 +48,147 @@ __device__ void gather_latent(const Arguments& a, int token) {
                                                                pack_bf16(v.z, v.w)};
 }
 
-// Top-k by threshold and rank. The k-th largest of the maxima of 32 runs of experts is a lower
-// bound on the k-th largest score, and few scores pass it. Each of those counts the ones that beat
-// it. A row of padding chooses the id -1.
-__device__ void choose(const Arguments& a, int token, Shared& shared) {
-  const int thread = threadIdx.x, lane = thread % 32, experts = a.bias.size[0],
-            top_k = a.ids.size[1];
-  const int each = a.inbox.vectors() - a.latent_vectors;
-  float bias[4];
-  for (int i = 0; i < 4; ++i) bias[i] = 4 * thread + i < experts ? *a.bias.at(4 * thread + i) : 0;
-  const bool padding = a.real_rows && token >= *a.real_rows;
-  if (thread == 0) shared.count = 0;
-  if (thread < 32) shared.in_use[thread] = 0;
-  a.inbox.open();
-
-  uint32_t keys[4] = {}, best = 0;
-  if (4 * thread < experts) {
-    const float4 v =
-        as_floats(a.inbox.take(token, thread / each, a.latent_vectors + thread % each));
-    const float logits[4] = {v.x, v.y, v.z, v.w};
-    for (int i = 0; i < 4; ++i) {
-      const float score = 1 / (1 + expf(-logits[i]));  // Torch's formula keeps near-ties alike.
-      shared.scores[4 * thread + i] = score;
-      if (4 * thread + i < experts) keys[i] = sortable(score + bias[i]);
-      best = max(best, keys[i]);
-    }
-  }
-  for (int step = 4; step; step /= 2) best = max(best, __shfl_xor_sync(kWholeWarp, best, step));
-  if (thread % 8 == 0) shared.maxima[thread / 8] = best;
-  __syncthreads();
-
-  int at_least = 0;
-  best = shared.maxima[lane];
-  for (const uint32_t other : shared.maxima) at_least += other >= best;
-  const uint32_t threshold = __reduce_max_sync(kWholeWarp, at_least >= top_k ? max(best, 1u) : 1u);
-  int passing = 0;
-  for (const uint32_t key : keys) passing += key >= threshold;
-  int place = passing ? atomicAdd(&shared.count, passing) : 0;
-  for (int i = 0; i < 4; ++i) {
-    if (keys[i] >= threshold)
-      shared.candidates[place++] = uint64_t(keys[i]) << 32 | ~uint32_t(4 * thread + i);
-  }
-  __syncthreads();
-
-  const int count = shared.count;
-  for (int candidate = thread; candidate < count; candidate += kThreads) {
-    const uint64_t key = shared.candidates[candidate];
-    int rank = 0;
-#pragma unroll 8
-    for (int other = 0; other < count; ++other) rank += shared.candidates[other] > key;
-    if (rank < top_k) shared.chosen[rank] = padding ? -1 : ~uint32_t(key);
-  }
-  __syncthreads();
-}
-
-// One warp writes the ids and the normalised weights. In a decode step it is the last one, since
-// the first ones group the pairs.
-__device__ void write_choice(const Arguments& a, int token, const Shared& shared) {
-  const int lane = threadIdx.x % 32, top_k = a.ids.size[1];
-  const int id = lane < top_k ? shared.chosen[lane] : -1;
-  const float score = id >= 0 ? shared.scores[id] : 0;
-  const float weight = score / (lane_sum(score) + 1e-20f) * a.scale;
-  pdl_wait();
-  if (lane < top_k) {
-    *a.ids.at(token, lane) = id;
-    *a.weights.at(token, lane) = weight;
-  }
-}
-
-// Groups the pairs of up to 8 tokens, with a thread for each pair. An expert has one group, whose
-// index is the number of lower experts in use: a prefix sum over the `in_use` bitmap.
-__device__ void group_few(const Arguments& a, Shared& shared) {
-  const int thread = threadIdx.x, top_k = a.ids.size[1], pairs = gridDim.x * top_k;
-  pdl_wait();
-  for (int i = thread; i < 2 * a.group_pairs.size[0]; i += kThreads) {
-    store16(a.group_pairs.data + 4 * i, {~0u, ~0u, ~0u, ~0u});
-  }
-  if (gridDim.x > 1) shared.barriers[0].wait(0);
-  const int id = gridDim.x > 1 ? __float_as_int(shared.pairs[thread]) : shared.chosen[thread % 32];
-  const unsigned local = id - a.first_local;
-  const bool mine = thread < pairs && local < a.locals;
-  if (mine) atomicOr(&shared.in_use[local / 32], 1u << local % 32);
-  __syncthreads();
-
-  const uint32_t word = shared.in_use[thread % 32];
-  const int through = lane_prefix_sum(__popc(word));
-  const int group = __shfl_sync(kWholeWarp, through, local / 32) -
-                    __popc(__shfl_sync(kWholeWarp, word, local / 32) >> local % 32);
-  if (thread == 31) *a.group_experts.at(0) = through;
-  if (mine) {
-    *a.group_experts.at(1 + group) = local;
-    *a.group_pairs.at(group, thread / top_k) = thread;
-  }
-}
-
-// A counting sort of the pairs by local expert, with each expert's run padded to whole groups.
-__device__ void group_many(const Arguments& a, Shared& shared) {
-  const int thread = threadIdx.x, pairs = a.ids.size[0] * a.ids.size[1];
-  // Calls `visit` with each local pair and its expert's place, with four loads in flight.
-  auto for_local_pairs = [&](auto visit) {
-    for (int first = thread; first < pairs; first += 4 * kThreads) {
-      unsigned locals[4];
-      for (int i = 0; i < 4; ++i) {
-        const int pair = first + i * kThreads;
-        locals[i] = pair < pairs ? __ldcg(a.ids.data + pair) - a.first_local : ~0u;
-      }
-      for (int i = 0; i < 4; ++i) {
-        if (locals[i] < a.locals) visit(first + i * kThreads, &shared.places[locals[i]]);
-      }
-    }
-  };
-  for (int i = 0; i < 4; ++i) shared.places[4 * thread + i] = 0;
-  __syncthreads();
-  for_local_pairs([](int, int* place) { atomicAdd(place, 1); });
-  __syncthreads();
-
-  int groups[4], own = 0;
-  for (int i = 0; i < 4; ++i) own += groups[i] = ceil_div(shared.places[4 * thread + i], kGroup);
-  int end = lane_prefix_sum(own);
-  if (thread % 32 == 31) shared.warp_totals[thread / 32] = end;
-  __syncthreads();
-  for (int warp = 0; warp < kThreads / 32; ++warp)
-    end += warp < thread / 32 ? shared.warp_totals[warp] : 0;
-  if (thread == kThreads - 1) *a.group_experts.at(0) = end;
-  for (int i = 0, next = end - own; i < 4; ++i) {
-    shared.places[4 * thread + i] = next * kGroup;
-    for (const int stop = next + groups[i]; next < stop; ++next) {
-      *a.group_experts.at(1 + next) = 4 * thread + i;
-      for (int column : {0, 4}) store16(a.group_pairs.at(next, column), {~0u, ~0u, ~0u, ~0u});
-    }
-  }
-  __syncthreads();
-  for_local_pairs([&](int pair, int* place) { a.group_pairs.data[atomicAdd(place, 1)] = pair; });
-}
-
-template <bool kFew>
-__global__ void __launch_bounds__(kThreads) select_experts_kernel(const Arguments a) {
-  __shared__ Shared shared;
-  const int token = blockIdx.x, thread = threadIdx.x, top_k = a.ids.size[1];
-  const bool writer = thread >= kThreads - 32;
-  if (blockIdx.y > 0) return gather_latent(a, token);
-  if (kFew && gridDim.x > 1) {
-    init_barriers(shared.barriers);
-    if (token == 0 && thread == 0) shared.barriers[0].expect(gridDim.x * top_k * sizeof(float));
-  }
-  choose(a, token, shared);
-  if (kFew && gridDim.x > 1 && thread < top_k) {
-    shared.barriers[0].send(0, &shared.pairs[token * top_k + thread],
-                            __int_as_float(shared.chosen[thread]));
-  }
-  if (writer) write_choice(a, token, shared);
-  if (kFew) {
-    if (token == 0) group_few(a, shared);
-    return;
-  }
-  unsigned before = 0;
-  __syncwarp();
-  if (thread == kThreads - 1) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(before)
-                 : "l"(a.arrivals.data), "r"(gridDim.x - 1)
+// One warp prefetches the start of this block's stripe of each chosen local expert.
+__device__ void prefetch(const Arguments& a, const int* chosen) {
+  const int lane = threadIdx.x % 32, stripe = a.gate_up.size[1] / a.choosers & ~15;
+  const unsigned local = lane < a.top_k() ? chosen[lane] - a.groups.first_local : ~0u;
+  const int experts = __popc(__ballot_sync(kWholeWarp, local < a.groups.locals));
+  const int bytes = min(stripe, a.prefetch_bytes / max(experts, 1) & ~15);
+  if (local < a.groups.locals && bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                     a.gate_up.at(local, blockIdx.y * stripe)),
+                 "r"(bytes)
                  : "memory");
   }
-  if (__syncthreads_or(before == gridDim.x - 1)) group_many(a, shared);
+}
+
+// One warp puts the sentinel back in a token's logits.
+__device__ void reset_logits(const Arguments& a, int token) {
+  for (int vector = threadIdx.x % 32; 4 * vector < a.bias.size[0]; vector += 32) {
+    const int2 place = a.find_logits(vector);
+    store_relaxed(a.inbox.parts.at(token, place.x, place.y),
+                  {kSentinel, kSentinel, kSentinel, kSentinel});
+  }
+}
+
+// The first block of the cluster receives all tokens' choices in its shared memory.
+template <int kTiles>
+__device__ void group_in_cluster(const Arguments& a, Groups::Shared& shared, const int* chosen,
+                                 MBarrier& received) {
+  __shared__ float
+      ids[kTiles * kGroup * kMaxTopK];  // `MBarrier::send` carries their bits as floats.
+  const int token = blockIdx.x, tokens = gridDim.x, thread = threadIdx.x;
+  if (tokens > 1 && thread < a.top_k()) {
+    received.send(0, &ids[token * a.top_k() + thread], __int_as_float(chosen[thread]));
+  }
+  if (token > 0) return;
+  pdl_wait();
+  a.groups.empty_columns();
+  if (tokens > 1) received.wait(0);
+  a.groups.in_order<kTiles>(shared, tokens, a.top_k(), [&](int pair) {
+    return tokens > 1 ? __float_as_int(ids[pair]) : chosen[pair];
+  });
+}
+
+// The last warp has written this block's choice, and its last lane publishes that.
+__device__ void group_if_last(const Arguments& a, Groups::Shared& shared) {
+  const int tokens = gridDim.x;
+  unsigned before = 0;
+  __syncwarp();
+  if (threadIdx.x == kThreads - 1) {
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(a.arrivals.data), "r"(tokens - 1)
+                 : "memory");
+  }
+  if (!__syncthreads_or(before == tokens - 1)) return;
+  if (tokens > kMaxTiles * kGroup)
+    return a.groups.by_sorting(shared, a.ids.data, tokens * a.top_k());
+  a.groups.empty_columns();
+  a.groups.in_order<kMaxTiles>(shared, tokens, a.top_k(),
+                               [&](int pair) { return __ldcg(a.ids.data + pair); });
+}
+
+// `kClusterTiles` counts the cluster's tiles of 8 tokens, and is 0 if the tokens form no cluster.
+template <int kClusterTiles>
+__global__ void __launch_bounds__(kThreads) select_experts_kernel(const Arguments a) {
+  __shared__ TopK<kThreads>::Shared choice;
+  __shared__ Groups::Shared grouping;
+  __shared__ MBarrier received[1];
+  const int token = blockIdx.x, warp = threadIdx.x / 32;
+  if (blockIdx.y >= a.choosers) return gather_latent(a, token);
+  const bool leads = blockIdx.y == 0, padding = a.is_padding(token);
+  if (kClusterTiles && leads && gridDim.x > 1) {
+    init_barriers(received);
+    if (token == 0 && threadIdx.x == 0) received[0].expect(gridDim.x * a.top_k() * sizeof(float));
+  }
+  grouping.clear();
+  TopK<kThreads> top(choice, a.bias);
+  const int2 place = a.find_logits(top.vector(0));
+  a.inbox.open();
+  top.score({top.holds(0) ? a.inbox.read(token, place.x, place.y) : uint4{}});
+
+  // The first warps group the pairs, so the last two take the other jobs. Only the last block to
+  // read a token's logits may reset them.
+  constexpr int kWriter = kThreads / 32 - 1, kPrefetcher = kWriter - 1;
+  unsigned earlier_readers = 0;
+  if (threadIdx.x == 32 * kPrefetcher && a.inbox.timeout_ms && a.choosers > 1) {
+    earlier_readers =
+        atomicInc(reinterpret_cast<unsigned*>(a.arrivals.at(1 + token)), a.choosers - 1);
+  }
+  top.choose(a.top_k(), padding);
+  if (warp == kPrefetcher) prefetch(a, choice.chosen);
+  if (leads) {
+    if (warp == kWriter) top.write(a.top_k(), a.scale, a.ids.at(token), a.weights.at(token));
+    if constexpr (kClusterTiles > 0) {
+      group_in_cluster<kClusterTiles>(a, grouping, choice.chosen, received[0]);
+    } else {
+      group_if_last(a, grouping);
+    }
+  }
+  if (warp == kPrefetcher && a.inbox.timeout_ms &&
+      __shfl_sync(kWholeWarp, earlier_readers, 0) == a.choosers - 1) {
+    reset_logits(a, token);
+  }
 }
 
 namespace many_rows {
 
+// Fewer threads a token spend fewer instructions on it, which is what bounds a long step.
+constexpr int kThreads = 64;
+
 // A long step only chooses. Its inbox holds just the logits, and `grouped_sort` does the rest.
-__global__ void __launch_bounds__(kThreads, 8) select_experts_kernel(const Arguments a) {
-  __shared__ Shared shared;
+__global__ void __launch_bounds__(kThreads) select_experts_kernel(const Arguments a) {
+  __shared__ TopK<kThreads>::Shared choice;
   const int token = blockIdx.x;
-  choose(a, token, shared);
-  if (threadIdx.x < 32) write_choice(a, token, shared);
+  TopK<kThreads> top(choice, a.bias);
+  a.inbox.open();
+  uint4 logits[top.kVectors] = {};
+#pragma unroll
+  for (int i = 0; i < top.kVectors; ++i) {
+    const int2 place = a.find_logits(top.vector(i));
+    if (top.holds(i)) logits[i] = load16(a.inbox.parts.at(token, place.x, place.y));
+  }
+  const bool padding = a.is_padding(token);
+  top.score(logits);
+  top.choose(a.top_k(), padding);
+  if (threadIdx.x < 32) top.write(a.top_k(), a.scale, a.ids.at(token), a.weights.at(token));
 }
 
 }  // namespace many_rows
 
+// About `blocks` blocks choose, and together prefetch at most `prefetch_bytes` of `gate_up`.
 void select_experts(TensorView parts, int timeout_ms, TensorView bias, double scale,
                     int first_local, int locals, MaybeTensor real_rows, TensorView arrivals,
                     MaybeTensor latent, TensorView ids, TensorView weights,
-                    TensorView group_experts, TensorView group_pairs, bool pdl) {
+                    TensorView group_experts, TensorView group_pairs, MaybeTensor gate_up,
+                    int blocks, int prefetch_bytes, bool pdl) {
   const int tokens = ids.size(0), top_k = ids.size(1), experts = bias.size(0);
-  const int width = latent.has_value() ? latent.value().size(1) : 0, ranks = parts.size(1),
-            groups = group_pairs.size(0);
+  const int width = latent.has_value() ? latent.value().size(1) : 0, ranks = parts.size(1);
   const int latent_share = 8 * ceil_div(width, 8 * ranks),
             router_share = 8 * ceil_div(experts, 8 * ranks);
+  const int groups = group_pairs.size(0);
+  const int choosers = gate_up.has_value() ? std::max(1, blocks / tokens) : 1;
   REQUIRE(experts <= kMaxExperts && top_k <= std::min(experts, kMaxTopK))
       << "the top " << top_k << " of " << experts << " experts is not supported";
   REQUIRE(ids.IsContiguous() && group_pairs.IsContiguous()) << "the plan must be contiguous";
@@ -245,24 +196,31 @@ void select_experts(TensorView parts, int timeout_ms, TensorView bias, double sc
       Inbox::of<float>(parts, timeout_ms, tokens, latent_share + router_share),
       view<float>(bias, "bias", {experts}),
       float(scale),
-      first_local,
-      locals,
       latent_share / 4,
       real_rows.has_value() ? view<int>(real_rows.value(), "real_rows", {1}, 4).data : nullptr,
-      view<int>(arrivals, "arrivals", {1}, 4),
+      view<int>(arrivals, "arrivals", {-1}, 4),
       view<bf16>(latent, "latent", {tokens, width}),
       view<int>(ids, "ids", {tokens, top_k}, 4),
       view<float>(weights, "weights", {tokens, top_k}, 4),
-      view<int>(group_experts, "group_experts", {1 + groups}, 4),
-      view<int>(group_pairs, "group_pairs", {groups, kGroup})};
+      {first_local, locals, view<int>(group_experts, "group_experts", {1 + groups}, 4),
+       view<int>(group_pairs, "group_pairs", {groups, kGroup})},
+      view<uint8_t>(gate_up, "gate_up", {locals, -1}),
+      choosers,
+      prefetch_bytes / (tokens * choosers)};
   if (groups == 0) {
     REQUIRE(timeout_ms == 0) << "a step without groups cannot poll";
-    return launch(many_rows::select_experts_kernel, {dim3(tokens), kThreads}, ids.device(), pdl, a);
+    return launch(many_rows::select_experts_kernel, {dim3(tokens), many_rows::kThreads},
+                  ids.device(), pdl, a);
   }
-  const dim3 blocks(tokens, 1 + ceil_div(width, 4 * kThreads));
-  const bool few = tokens <= kGroup;
-  launch(few ? select_experts_kernel<true> : select_experts_kernel<false>,
-         {blocks, kThreads, few ? tokens : 1}, ids.device(), pdl, a);
+  REQUIRE(tokens < arrivals.size(0)) << "`arrivals` needs a counter for each token";
+  const bool clustered = tokens <= kMaxCluster;
+  const auto kernel = !clustered         ? select_experts_kernel<0>
+                      : tokens <= kGroup ? select_experts_kernel<1>
+                                         : select_experts_kernel<2>;
+  // A cluster of more than 8 blocks must be asked for. If that fails, so does the launch.
+  if (clustered) cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+  const dim3 grid(tokens, choosers + ceil_div(width, 4 * kThreads));
+  launch(kernel, {grid, kThreads, clustered ? tokens : 1}, ids.device(), pdl, a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(select_experts, select_experts);

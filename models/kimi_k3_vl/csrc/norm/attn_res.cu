@@ -1,6 +1,8 @@
-// The block residuals are blended while the sublayer's output is still on its way. What is left
-// after it arrives is one sum over the row: the final blend is a·frozen + b·total, so its norm
-// follows from |frozen|², |total|² and frozen·total.
+// The residual update of AttnRes, as an online softmax over its sources.
+//
+// In a decode step a cluster takes a row, and blends the block residuals while the sublayer's
+// output is still on its way. Only one reduction is left after that arrives: the final blend is
+// a·frozen + b·total, so its norm follows from |frozen|², |total|² and frozen·total.
 #include "cluster.cuh"
 #include "lamport.cuh"
 
@@ -11,12 +13,11 @@ struct Arguments {
   View<float, 1> query;
   View<bf16, 1> norm;
   float eps;
-  bool tap_blend;  // or else the running sum
+  bool tap_blend;  // Otherwise the tap is the running sum.
 };
 
-// A softmax-weighted sum that is not yet divided by its weight.
-struct Blend {
-  Float8 sum;
+// The running maximum and denominator of an online softmax.
+struct Softmax {
   float row_max = -INFINITY, weight = 0;
 
   // Makes room for a source, and returns the factors of the sum so far and of that source.
@@ -29,9 +30,9 @@ struct Blend {
   }
 };
 
-template <int kThreads, int kBlocksAtOnce, int kPartsAtOnce>
-__global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
-    attn_res_kernel(const Arguments a) {
+template <int kPartsAtOnce>
+__global__ void __launch_bounds__(256, 2) attn_res_kernel(const Arguments a) {
+  constexpr int kBlocksAtOnce = 4;
   const int hidden = a.query.size[0], column = ClusterReduce::first_column(),
             count = a.block_residuals.size[0];
   const bool active = column < hidden;
@@ -43,7 +44,8 @@ __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
 
   for (int token = blockIdx.y; token < a.inbox.tokens(); token += gridDim.y) {
     const uint4 prefix = active && a.prefix.data ? load16(a.prefix.at(token, column)) : uint4{};
-    Blend frozen;
+    Softmax frozen;
+    Float8 blend;
     for (int first = 0; first < count; first += kBlocksAtOnce) {
       uint4 rows[kBlocksAtOnce];
       float4 sums[kBlocksAtOnce / 2];
@@ -64,17 +66,16 @@ __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
         if (first + i >= count) break;
         const float4 s = sums[i / 2];
         const float2 factors = frozen.admit(i % 2 ? score(s.z, s.w) : score(s.x, s.y));
-        frozen.sum.scale(factors.x);
-        frozen.sum.add(rows[i], factors.y);
+        blend.scale(factors.x);
+        blend.add(rows[i], factors.y);
       }
     }
 
-    pdl_launch_dependents();  // not sooner, so that its weights do not hold up the loads above
+    pdl_launch_dependents();  // Any sooner, the next launch's weights would delay the loads above.
     Float8 total = active ? a.inbox.sum<kPartsAtOnce>(token, column / 8) : Float8{};
     if (a.prefix.data) total.add(prefix);
     const uint4 updated = total.packed();
     total = updated;
-    Float8& blend = frozen.sum;
     float4 sums[1] = {{total.dot(total), total.dot(query), blend.dot(blend), blend.dot(total)}};
     reduce.sum(sums);
     const float4 s = sums[0];
@@ -95,9 +96,160 @@ __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
   }
 }
 
+namespace many_rows {
+
+// The persistent form gives a row to one block, whose threads hold several vectors each. That needs
+// a fraction of the cluster's shuffles, which are what bounds a long step.
+constexpr int kVectors = 4, kMaxThreads = 512;
+
+struct Row {
+  uint4 vectors[kVectors];
+
+  __device__ static int column(int i) { return 8 * (threadIdx.x + i * blockDim.x); }
+
+  // Columns past `width` are zeros. The loads are relaxed, as those of an inbox must be.
+  __device__ static Row load(const void* row, int width) {
+    Row result{};
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (column(i) >= width) continue;
+      uint4& v = result.vectors[i];
+      asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                   : "l"(static_cast<const bf16*>(row) + column(i))
+                   : "memory");
+    }
+    return result;
+  }
+
+  // All loads are in flight at once, and only a vector that has not arrived is then polled.
+  __device__ static Row take(const Inbox& inbox, int token) {
+    Row result = load(inbox.parts.at(token), 8 * inbox.vectors());
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      uint4& v = result.vectors[i];
+      if (!inbox.timeout_ms || column(i) >= 8 * inbox.vectors()) continue;
+      if (v.x == kSentinel || v.y == kSentinel || v.z == kSentinel || v.w == kSentinel) {
+        v = inbox.read(token, 0, column(i) / 8);
+      }
+      inbox.reset(token, column(i) / 8);
+    }
+    return result;
+  }
+
+  __device__ void store(bf16* row, int width) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (column(i) < width) store16(row + column(i), vectors[i]);
+    }
+  }
+};
+
+// Every thread gets the block's sums. Rounds alternate between two buffers, so one barrier is
+// enough.
+__device__ float2 block_sum(float2 x, int& round) {
+  __shared__ float2 buffers[2][kMaxThreads / 32];
+  float2* slots = buffers[round++ % 2];
+  x = {lane_sum(x.x), lane_sum(x.y)};
+  if (threadIdx.x % 32 == 0) slots[threadIdx.x / 32] = x;
+  __syncthreads();
+  x = {};
+  for (int warp = 0; warp < blockDim.x / 32; ++warp) x.x += slots[warp].x, x.y += slots[warp].y;
+  return x;
+}
+
+__global__ void __launch_bounds__(kMaxThreads, 1) attn_res_kernel(const Arguments a) {
+  const int hidden = a.query.size[0], count = a.block_residuals.size[0];
+  // A thread keeps its part of the query in shared memory, since its registers hold the blend.
+  extern __shared__ float4 queries[];
+  auto query = [&](int half_vector) -> float4& {
+    return queries[half_vector * blockDim.x + threadIdx.x];
+  };
+#pragma unroll
+  for (int i = 0; i < 2 * kVectors; ++i) {
+    const int column = Row::column(i / 2) + i % 2 * 4;
+    query(i) = column < hidden ? *reinterpret_cast<const float4*>(a.query.at(column)) : float4{};
+  }
+  if (!a.inbox.timeout_ms) pdl_wait();
+  int round = 0;
+  for (int token = blockIdx.x; token < a.inbox.tokens(); token += gridDim.x) {
+    Softmax softmax;
+    Float8 blend[kVectors];
+    auto admit = [&](Row row) {
+      float2 sums{};
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        const Float8 x = row.vectors[i];
+        sums.x += x.dot(x);
+        for (int half = 0; half < 2; ++half) {
+          const float4 q = query(2 * i + half);
+          const float* y = x.x + 4 * half;
+          sums.y += y[0] * q.x + y[1] * q.y + y[2] * q.z + y[3] * q.w;
+        }
+      }
+      sums = block_sum(sums, round);
+      const float2 factors = softmax.admit(sums.y * rsqrtf(sums.x / hidden + a.eps));
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        uint4& v = row.vectors[i];  // Widening it again takes fewer registers than keeping it wide.
+        asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w));
+        blend[i].scale(factors.x);
+        blend[i].add(v, factors.y);
+      }
+    };
+
+    // While a block residual is blended, the next is loaded. The prefix follows the last.
+    Row row = Row::load(a.block_residuals.at(0, token), hidden);
+#pragma unroll 1
+    for (int n = 1; n <= count; ++n) {
+      const bf16* following = n < count       ? a.block_residuals.at(n, token)
+                              : a.prefix.data ? a.prefix.at(token)
+                                              : nullptr;
+      const Row next = Row::load(following, following ? hidden : 0);
+      admit(row);
+      row = next;
+    }
+
+    pdl_launch_dependents();
+    pdl_wait();
+    const Row output = Row::take(a.inbox, token);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      Float8 total = output.vectors[i];
+      if (a.prefix.data) total.add(row.vectors[i]);
+      row.vectors[i] = total.packed();
+    }
+    if (a.updated.data) row.store(a.updated.at(token), hidden);
+    if (a.tap.data && !a.tap_blend) row.store(a.tap.at(token), hidden);
+    const Row norm = Row::load(a.norm.data, a.norm.data ? hidden : 0);
+    admit(row);
+
+    Row out;
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      blend[i].scale(__fdividef(1, softmax.weight));
+      blend[i] = out.vectors[i] = blend[i].packed();
+      squares += blend[i].dot(blend[i]);
+    }
+    if (a.tap.data && a.tap_blend) out.store(a.tap.at(token), hidden);
+    if (a.norm.data) {
+      squares = block_sum({squares}, round).x;
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        out.vectors[i] = blend[i].normed(squares, hidden, a.eps, norm.vectors[i]);
+      }
+    }
+    out.store(a.out.at(token), hidden);
+  }
+}
+
+}  // namespace many_rows
+
+// With a count of `multiprocessors`, it takes the persistent form.
 void attn_res(TensorView parts, int timeout_ms, MaybeTensor prefix, TensorView block_residuals,
               TensorView query, MaybeTensor norm, double eps, MaybeTensor updated, TensorView out,
-              MaybeTensor tap, bool tap_blend, int persistent_blocks, bool pdl) {
+              MaybeTensor tap, bool tap_blend, int multiprocessors, bool pdl) {
   const int tokens = out.size(0), hidden = query.size(0);
   const Arguments a{Inbox::of<bf16>(parts, timeout_ms, tokens, hidden),
                     view<bf16>(prefix, "prefix", {tokens, hidden}),
@@ -109,12 +261,17 @@ void attn_res(TensorView parts, int timeout_ms, MaybeTensor prefix, TensorView b
                     view<bf16>(norm, "norm", {hidden}),
                     float(eps),
                     tap_blend};
-  if (persistent_blocks) {
-    const Grid grid = ClusterReduce::grid(hidden, std::min(tokens, persistent_blocks), 1);
-    launch(attn_res_kernel<1024, 2, 1>, grid, out.device(), pdl, a);
+  if (multiprocessors) {
+    REQUIRE(a.inbox.ranks() == 1) << "the persistent form takes a reduced output";
+    const int threads = 32 * ceil_div(hidden, 8 * 32 * many_rows::kVectors);
+    REQUIRE(threads <= many_rows::kMaxThreads) << "a row of " << hidden << " is not supported";
+    const int query_bytes = threads * many_rows::kVectors * sizeof(Float8);
+    const int blocks = std::min(tokens, multiprocessors * (many_rows::kMaxThreads / threads));
+    launch(many_rows::attn_res_kernel, {dim3(blocks), threads, 1, query_bytes}, out.device(), pdl,
+           a);
   } else {
     // Fewer loads in flight take fewer registers, which lets all rows of a wide step run at once.
-    auto kernel = a.inbox.ranks() > 1 ? attn_res_kernel<256, 4, 16> : attn_res_kernel<256, 4, 1>;
+    auto kernel = a.inbox.ranks() > 1 ? attn_res_kernel<16> : attn_res_kernel<1>;
     launch(kernel, ClusterReduce::grid(hidden, tokens), out.device(), pdl, a);
   }
 }

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.config.environment import pdl
+from kimi_k3_vl.config.thresholds import MAX_FUSED_PUSH_TOKENS, MAX_WIDE_TOKENS
 from kimi_k3_vl.ops.comm.lamport import Outbox, example_outbox, share_of
 from kimi_k3_vl.ops.core.build import Kernel
 from kimi_k3_vl.ops.core.launch import multiprocessors, run, run_cuda
@@ -14,7 +15,11 @@ from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.moe.mxfp4 import Experts, to_blocks
 from kimi_k3_vl.ops.moe.select_experts import GROUP, Routing, select_experts
 
-_DECODED_BYTES = {"cpu": 1 << 19, "cuda": 1 << 27}  # packed bytes that a reference unpacks at once
+# A reference unpacks this many packed bytes at once.
+_DECODED_BYTES = {"cpu": 1 << 19, "cuda": 1 << 27}
+_THIN, _GROUPED = {"width": 192, "count": 896}, {"width": 768, "count": 896}
+_EIGHTH = {"width": 384, "count": 896, "peers": 8}
+_FEW = {"width": 224, "count": 32, "local": range(8, 16), "latent": 1920}
 
 
 class RoutedExperts(Op):
@@ -25,15 +30,29 @@ class RoutedExperts(Op):
     # every term by up to half an ulp; a wide step also rounds each expert's output.
     ULPS, RMS_ULPS = 4, 2
     CELLS = (
-        Cell("16 thin experts", tokens=1, width=192, count=896, local=range(896)),
-        Cell("a small step of thin experts", tokens=8, width=192, count=896, local=range(896)),
-        Cell("a wide step of thin experts", tokens=64, width=192, count=896, local=range(896)),
-        Cell("one token in an expert group", tokens=1, width=768, count=896, local=range(224)),
-        Cell("a small step in a group", tokens=7, width=768, count=896, local=range(672, 896)),
-        Cell("a wide step in a group", tokens=9, width=768, count=896, local=range(224, 448)),
+        Cell("16 thin experts", tokens=1, **_THIN),
+        Cell("a small step of thin experts", tokens=8, **_THIN),
+        Cell("two token tiles of thin experts", tokens=16, **_THIN),
+        Cell("padding in four token tiles", tokens=32, real=19, scatter=True, **_THIN),
+        Cell("a wide step of thin experts", tokens=64, scatter=True, **_THIN),
+        Cell("one token in an expert group", tokens=1, local=range(224), **_GROUPED),
+        Cell("a small step in a group", tokens=7, local=range(672, 896), **_GROUPED),
+        Cell("two token tiles in a group", tokens=9, local=range(224, 448), **_GROUPED),
+        Cell("four token tiles in a group", tokens=27, local=range(224), **_GROUPED),
+        Cell("the widest step", tokens=MAX_WIDE_TOKENS, local=range(224), scatter=True, **_GROUPED),
+        Cell("a small step on 8 ranks", tokens=3, **_EIGHTH),
+        Cell("two token tiles on 8 ranks", tokens=12, **_EIGHTH),
+        Cell("four token tiles on 8 ranks", tokens=32, scatter=True, **_EIGHTH),
+        Cell("a wide step on 8 ranks", tokens=33, **_EIGHTH),
         Cell("hardly any local expert", tokens=1, width=32, count=896, local=range(1), latent=128),
-        Cell("full groups", tokens=60, width=224, count=32, local=range(8, 16), latent=1920),
-        Cell("padding", tokens=32, width=192, count=896, real=19),
+        Cell(
+            "a padded scatter of several groups",
+            tokens=30,
+            peers=13,
+            scatter=True,
+            **_FEW,
+        ),
+        Cell("full groups", tokens=60, scatter=True, **_FEW),
     )
 
     def launch(
@@ -43,18 +62,24 @@ class RoutedExperts(Op):
         width, blocks = 8 * weights.gate_up.shape[1], multiprocessors(device)
         plan = routing.group_experts, routing.group_pairs
         hidden = routing.latent.new_empty(len(routing.group_pairs), GROUP, width)
-        shape = {"latent": latent, "width": width, "exclusive_sm": tokens > GROUP, "pdl": pdl()}
+        room = outbox.width * (len(outbox.rows) if outbox.scatter else 1)
+        require(latent <= room and tokens <= len(outbox.rows[0]), "the rows do not fit the outbox")
+        shape = {"latent": latent, "width": width, "top_k": top_k, "pdl": pdl()}
+        shape["exclusive_sm"] = tokens > MAX_FUSED_PUSH_TOKENS
         run(
-            Kernel.of("experts_up", top_k=top_k, **shape), device, routing.latent, routing.weights,
-            *plan, weights.gate_up, hidden, *clamps, blocks,
+            Kernel.of("experts_up", **shape), device, routing.latent, routing.weights, *plan,
+            weights.gate_up, hidden, *clamps, blocks,
         )  # fmt: skip
-        peers = len(outbox.rows) if tokens <= GROUP else 0
-        down = Kernel.of("experts_down", peers=peers, **shape)
-        if peers:
-            run(down, device, hidden, *plan, weights.down, outbox.rows[0], outbox.offsets, tokens)
+        inputs = hidden, *plan, weights.down
+        if tokens <= MAX_FUSED_PUSH_TOKENS:
+            tiles = next(n for n in (1, 2, 4) if tokens <= GROUP * n)
+            down = Kernel.of("experts_down", peers=len(outbox.rows), token_tiles=tiles, **shape)
+            share = outbox.width if outbox.scatter else 0
+            run(down, device, *inputs, outbox.rows[0], outbox.offsets, tokens, share)
             return
         each = hidden.new_empty(tokens, top_k, latent)
-        run(down, device, hidden, *plan, weights.down, each.flatten(0, 1), None, blocks)
+        down = Kernel.of("experts_down", peers=0, token_tiles=1, **shape)
+        run(down, device, *inputs, each.flatten(0, 1), None, blocks, 0)
         run_cuda(
             "push", device, each, 0, routing.ids, routing.local.start, len(routing.local),
             outbox.rows[0], outbox.offsets, outbox.scatter,
@@ -68,19 +93,17 @@ class RoutedExperts(Op):
     def is_valid(
         self, routing: Routing, weights: Experts, clamps: tuple[float, float], outbox: Outbox
     ) -> None:
-        tokens = len(routing.ids)
         require(len(routing.group_pairs), "a routing of so many tokens has no groups")
-        require(tokens <= len(outbox.rows[0]), "the outbox has too few rows")
-        require(tokens > GROUP or not outbox.scatter, "a small step cannot scatter")
         require(len(routing.local) == len(weights.down), "the routing is for other experts")
         require(not (routing.latent.abs() >= 2**27).any(), "the latent overflows its prescale")
 
-    def example(self, draw: RandomInputs, **shape: Any) -> dict[str, Any]:
+    def example(
+        self, draw: RandomInputs, scatter: bool = False, peers: int = 16, **shape: Any
+    ) -> dict[str, Any]:
         given = example_experts(draw, **shape)
         latent = given["routing"].latent
-        wide = len(latent) > GROUP
-        width = share_of(latent.shape[1], 16) if wide else latent.shape[1]
-        return given | {"outbox": example_outbox(latent, 16, width, scatter=wide)}
+        width = share_of(latent.shape[1], peers) if scatter else latent.shape[1]
+        return given | {"outbox": example_outbox(latent, peers, width, scatter)}
 
 
 def weighted_sum(routing: Routing, weights: Experts, clamps: tuple[float, float]) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS
 from kimi_k3_vl.ops.comm.lamport import Inbox, example_inbox
 from kimi_k3_vl.ops.core.launch import multiprocessors, run_cuda
 from kimi_k3_vl.ops.core.maths import rms_norm, unit
@@ -43,7 +44,15 @@ class AttnRes(Op):
         Cell("the widest row", tokens=2, hidden=16384, ranks=3, block_residuals=2),
         Cell("the blend alone", tokens=33, hidden=512, ranks=1, block_residuals=2, norm=False),
         Cell("persistent", tokens=500, hidden=7168, ranks=1, block_residuals=8, persistent=True),
-    )
+        Cell(
+            "persistent, on a ragged row", tokens=9, hidden=1160, ranks=1, block_residuals=1,
+            prefix=False, mixture=False, persistent=True,
+        ),
+        Cell(
+            "persistent, on the widest row", tokens=140, hidden=16384, ranks=1, block_residuals=3,
+            norm=False, mixture=True, persistent=True,
+        ),
+    )  # fmt: skip
 
     def launch(
         self, inbox: Inbox, prefix: Tensor | None, block_residuals: Tensor, query: Tensor,
@@ -85,7 +94,7 @@ class AttnRes(Op):
     ) -> dict[str, Any]:  # fmt: skip
         parts = draw.normal(tokens, ranks, hidden, std=ranks**-0.5)
         return {
-            "inbox": example_inbox(parts, polled=norm and not persistent),
+            "inbox": example_inbox(parts, polled=norm and tokens <= MAX_WIDE_TOKENS),
             "prefix": draw.normal(tokens, hidden) if prefix else None,
             "block_residuals": draw.normal(block_residuals, tokens, hidden),
             "query": draw.normal(hidden, std=hidden**-0.5, dtype=torch.float32),

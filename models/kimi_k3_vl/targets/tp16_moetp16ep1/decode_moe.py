@@ -15,7 +15,8 @@ def latent_moe(
     project: Project, exchanges: Exchanges, moe: LatentMoe, x: Tensor, real_rows: Tensor | None
 ) -> None:
     shared = project("moe_front", x, moe.in_proj, exchanges.moe_front.outbox, fp32=True)
-    routing = select_experts(exchanges.moe_front.gathered(len(x)), moe.router, real_rows)
+    front = exchanges.moe_front.gathered(len(x))
+    routing = select_experts(front, moe.router, real_rows, prefetch=moe.experts)
     experts(routing, moe.experts, moe.clamps, exchanges.moe_latent.outbox)
     routed = exchanges.moe_latent.to_sum(len(x))
     tail = latent_norm(routed, moe.norm, moe.norm_start, moe.eps, shared, moe.clamps)
