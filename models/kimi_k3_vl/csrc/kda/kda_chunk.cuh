@@ -40,6 +40,7 @@ struct Request {
   int first_row, first_chunk, fresh;
   int ends[kSnapshots + 1];        // of each segment, counted from `first_row`
   int snapshot_slots[kSnapshots];  // for the state after each segment but the last, or -1
+  int parts, first_carry;          // `kda_scan.cu` scans this many parts in parallel.
 };
 
 // The requests travel as kernel parameters, which spares a copy to the device.

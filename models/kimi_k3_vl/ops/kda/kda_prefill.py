@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_k3_vl.batch import KdaCache
-from kimi_k3_vl.ops.core.launch import run_cuda
+from kimi_k3_vl.ops.core.launch import multiprocessors, run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.kda.kda_decode import KdaCore, kda_decode, require_slots
 
 _CHUNK, _CHUNK_BYTES, _REQUESTS_AT_ONCE = 16, 20224, 64  # See `csrc/kda/kda_chunk.cuh`.
+# The scan of a long request is cut into parallel parts. A part must save more than its carries cost.
+_MIN_CUT_CHUNKS, _MIN_PART_CHUNKS, _MAX_PARTS = 64, 16, 8
+_BLOCKS_A_HEAD = 2  # This is `kBlocks` of `csrc/kda/kda_scan.cu`.
 MAX_SNAPSHOTS = 2  # One request takes at most this many in a call.
 
 
@@ -39,6 +42,9 @@ class Span(NamedTuple):
         )
         return lengths
 
+    def chunks(self) -> int:
+        return sum(-(-length // _CHUNK) for length in self.segments())
+
 
 class KdaPrefill(Op):
     """Advances each request's slot by its rows of `projected`. Returns [tokens, heads * dim]."""
@@ -52,6 +58,9 @@ class KdaPrefill(Op):
         Cell("decay held at its bound", lengths=[50, 33], heads=1, bias=50),
         Cell("no decay", lengths=[500, 33], heads=1, bias=-50),
         Cell("more requests than a launch takes", lengths=[2, 1, 3] * 90, heads=1),
+        Cell("a scan in many parts", lengths=[5, 2500], heads=6, cuts=[[], [704, 2496]]),
+        Cell("parts that hardly decay", lengths=[1100, 1030, 40], heads=2, bias=-50),
+        Cell("snapshots at the ends of parts", lengths=[1024] * 2, heads=2, cuts=[[0, 256], [768, 1024]]),
         Cell("snapshots at page boundaries", lengths=[300, 200], heads=12, cuts=[[64, 256], [128]]),
         Cell(
             "snapshots anywhere", lengths=[70, 40, 3, 33, 0], heads=2,
@@ -67,14 +76,17 @@ class KdaPrefill(Op):
         device, heads = projected.device, width // dim
         # The scan overwrites this product of f_a and f_b with the heads' outputs.
         out = torch.mm(projected[:, 4 * width : 4 * width + dim], core.f_b.T, out=out)
-        for requests, rows, table, chunks in _launches(tuple(spans)):
+        jobs = multiprocessors(device) // (heads * _BLOCKS_A_HEAD)
+        for requests, rows, table, chunks, carries in _launches(tuple(spans), jobs):
             arguments = (
                 projected[rows], *vars(core).values(), cache.conv, cache.state, slots[requests],
                 out[rows], table, out.new_empty(chunks, heads, _CHUNK_BYTES, dtype=torch.uint8),
             )  # fmt: skip
             if chunks:
                 run_cuda("kda_prepare", device, *arguments)
-            run_cuda("kda_scan", device, *arguments)
+            carried = out.new_empty(carries, heads, dim * dim, dtype=torch.float32)
+            for second in (False, True) if carries else (False,):
+                run_cuda("kda_scan", device, *arguments, carried, second)
         if out.numel():
             gate = projected[:, 3 * width : 4 * width]
             run_cuda("kda_gate", device, out, gate, core.norm, core.eps)
@@ -137,21 +149,37 @@ class KdaPrefill(Op):
 
 
 @functools.lru_cache(maxsize=4)  # Every layer of a step launches the same requests.
-def _launches(spans: tuple[Span, ...]) -> list[tuple[slice, slice, Tensor, int]]:
-    """For each launch: its requests, its rows, its table of `Request`s and its number of chunks."""
+def _launches(spans: tuple[Span, ...], jobs: int) -> list[tuple[slice, slice, Tensor, int, int]]:
+    """For each launch: its requests, its rows, its table of `Request`s, and its numbers of chunks and
+    of carries. The GPU runs `jobs` scans of all heads at once."""
     launches, first_row = [], 0
     for first in range(0, len(spans), _REQUESTS_AT_ONCE):
-        requests, table, rows, chunks = slice(first, first + _REQUESTS_AT_ONCE), [], 0, 0
+        requests, table, rows, chunks, carries = (
+            slice(first, first + _REQUESTS_AT_ONCE),
+            [],
+            0,
+            0,
+            0,
+        )
+        long = sum(span.chunks() >= _MIN_CUT_CHUNKS for span in spans[requests])
         for span in spans[requests]:
             unused = [(0, -1)] * (MAX_SNAPSHOTS - len(span.snapshots))
             offsets, slots = zip(*unused, *span.snapshots, strict=True)
-            table.append([rows, chunks, span.fresh, *offsets, span.length, *slots])
+            parts = _parts(span.chunks(), jobs // max(long, 1))
+            table.append([rows, chunks, span.fresh, *offsets, span.length, *slots, parts, carries])
             rows += span.length
-            chunks += sum(-(-length // _CHUNK) for length in span.segments())
+            chunks += span.chunks()
+            carries += max(2 * parts - 3, 0)
         on_host = torch.tensor(table, dtype=torch.int32, device="cpu")
-        launches.append((requests, slice(first_row, first_row + rows), on_host, chunks))
+        launches.append((requests, slice(first_row, first_row + rows), on_host, chunks, carries))
         first_row += rows
     return launches
+
+
+def _parts(chunks: int, jobs: int) -> int:
+    """P parts take 2P - 3 jobs and 2 / P of the time, so fewer than three gain nothing."""
+    parts = min((jobs + 3) // 2, chunks // _MIN_PART_CHUNKS, _MAX_PARTS)
+    return parts if parts >= 3 and chunks >= _MIN_CUT_CHUNKS else 1
 
 
 def _advance(projected: Tensor, core: KdaCore, cache: KdaCache, slot: Tensor) -> Tensor:
