@@ -7,6 +7,7 @@ l0_cpu:
   - tests/test_claims.py TIMEOUT (2)
   - tests/test_manual.py TIMEOUT (2)
   - tests/test_public_interface.py -m "not gpu" TIMEOUT (5)
+  - tests/test_combinations.py -m "not gpu" TIMEOUT (5)
   - tests/config TIMEOUT (2)
   - tests/test_routing.py TIMEOUT (2)
   - tests/weights -m "not gpu" TIMEOUT (2)

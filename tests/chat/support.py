@@ -39,17 +39,20 @@ CONTROL = {
 }
 
 
-def write_vocabulary(folder):
+def write_vocabulary(folder, size=512):
+    """The control tokens keep their places from the vocabulary's end."""
+    shift = size - 512
     words = 'think response message tools call argument string role user assistant =" "} ": "]'
     tokens = [bytes([byte]) for byte in range(256)]
     tokens += [word[:n].encode() for word in words.split() for n in range(2, len(word) + 1)]
     tokens += ["".join(pair).encode() for pair in product(" etaoinsrh", string.ascii_lowercase)]
+    tokens += ["".join(pair).encode() for pair in product(string.ascii_letters, repeat=2)]
     lines = [
         f"{base64.b64encode(token).decode()} {rank}\n"
-        for rank, token in enumerate(list(dict.fromkeys(tokens))[:BOS])
+        for rank, token in enumerate(list(dict.fromkeys(tokens))[: BOS + shift])
     ]
     (folder / "tiktoken.model").write_text("".join(lines))
-    names = {token: {"content": name} for token, name in CONTROL.items()}
+    names = {token + shift: {"content": name} for token, name in CONTROL.items()}
     (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": names}))
     return folder
 
