@@ -49,6 +49,7 @@ def nested(depth):
         ({"reasoning_effort": "none"}, None),
         ({"reasoning_effort": "minimal"}, "low"),
         ({"reasoning_effort": "xhigh"}, "max"),
+        ({"reasoning": {"effort": "ultra"}}, "max"),
         ({"enable_thinking": False}, None),
         ({"thinking": False, "reasoning_effort": "low"}, None),
         ({"thinking": {"type": "adaptive"}, "thinking_effort": "high"}, "high"),

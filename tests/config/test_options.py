@@ -31,10 +31,13 @@ def test_set_beats_flags_which_beat_the_file():
     parser = argparse.ArgumentParser()
     flags.add_engine_arguments(parser)
     line = "m --set max_batch_size=2 --max_batch_size 3 --free_gpu_memory_fraction 0.5 --config"
-    options = flags.read_options(parser.parse_args([*line.split(), str(EXAMPLE)]))
+    options = flags.read_options(
+        parser.parse_args([*line.split(), str(EXAMPLE), "--kv_cache_dtype", "fp8"])
+    )
     assert options.max_batch_size == 2
     assert options.kv_cache_config.free_gpu_memory_fraction == 0.5
     assert options.kv_cache_config.mamba_ssm_cache_dtype == "float32"
+    assert options.kv_cache_config.dtype == "fp8"
     assert options.trust_remote_code  # an absent switch does not undo the file
 
 

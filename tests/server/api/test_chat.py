@@ -112,6 +112,21 @@ def test_a_reply_cut_off_while_thinking_is_reasoning_streamed_or_not(chat):
         assert choice["finish_reason"] == "length"
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking_budget": 2},
+        {"thinking_token_budget": 2},
+        {"reasoning": {"max_tokens": 2}, "thinking_budget": 4},
+        {"thinking": {"budget_tokens": 2}, "reasoning": {"max_tokens": 4}},
+        {"chat_template_kwargs": {"thinking_budget": 2}, "thinking": {"budget_tokens": 4}},
+    ],
+)
+def test_the_first_budget_that_is_given_ends_the_reasoning(chat, fields):
+    (choice,) = chat.whole("ABCDEFGH", max_tokens=5, **fields)["choices"]
+    assert choice["message"]["reasoning_content"] == "AB"
+
+
 def test_a_stop_string_ends_generation_in_the_content_only(chat):
     script = "XY" + ANSWER + "AXY"
     body = chat.whole(script + "BBB", stop="XY")

@@ -165,6 +165,17 @@ def test_what_claude_code_sends_becomes_the_plain_conversation(reusing):
     )
 
 
+def test_a_document_of_plain_text_is_text_and_a_pdf_is_refused(reusing):
+    def holding(**source):
+        return {"messages": [user([{"type": "document", "source": source}])]}
+
+    plain = holding(type="text", media_type="text/plain", data="Hi")
+    assert reusing.prompt_ids(URL, **plain) == reusing.prompt_ids(URL, messages=[user("Hi")])
+    pdf = holding(type="base64", media_type="application/pdf", data="AAAA")
+    response = reusing.http.post(URL, json=pdf | {"max_tokens": 1})
+    assert response.status_code == 400 and "content[0].source" in response.text
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "kind", "words"),
     [
@@ -178,6 +189,7 @@ def test_what_claude_code_sends_becomes_the_plain_conversation(reusing):
         ),
         ({"stop_sequences": [1]}, 400, "invalid_request_error", "stop_sequences[0]"),
         ({"mcp_servers": [{}]}, 400, "invalid_request_error", "would change the reply"),
+        ({"container": "c"}, 400, "invalid_request_error", "would change the reply"),
         ({"model": "claude"}, 404, "not_found_error", "this server has 'k3'"),
     ],
 )
