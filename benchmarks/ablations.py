@@ -31,7 +31,7 @@ from kimi_k3_vl.ops.comm.gather import gather
 from kimi_k3_vl.ops.comm.lamport import Inbox
 from kimi_k3_vl.ops.core import launch
 from kimi_k3_vl.ops.gemm import gemv
-from kimi_k3_vl.ops.moe import experts
+from kimi_k3_vl.ops.moe import experts, select_experts
 from kimi_k3_vl.weights.shard import pad_to
 
 SHAPES = (Shape(1), Shape(8), Shape(64))
@@ -53,7 +53,8 @@ def without_pdl(model: Any) -> Patches:
 
 
 def without_l2_prefetch(model: Any) -> Patches:
-    yield patch.object(gemv, "switch", lambda *_, **__: False)
+    for owner in (gemv, select_experts):
+        yield patch.object(owner, "switch", lambda *_, **__: False)
 
 
 def kda_rows_padded(model: Any) -> Patches:

@@ -24,16 +24,23 @@ LAYOUTS = {
     "tp16_moetp4ep4": ("tp4ep4", 1),
     "tp16_moetp16ep1": ("tp16ep1", 1),
 }
-STEPS = "1x1,8x1,16x1,64x1,1x8,4x8,16x1@65536,4x8@65536,1x512,1x8192,1x2048@65536,1x8192@131072"
+_DECODE = "1x1,8x1,16x1,32x1,64x1,1x8,4x8,16x1@65536,4x8@65536"
+_PREFILL = "1x512,1x8192,1x2048@65536,1x8192@131072"
+# The two TP16 targets differ only in their experts, so the second takes fewer steps.
+STEPS = {
+    "tp8_moetp8ep1": f"{_DECODE},{_PREFILL}",
+    "tp16_moetp4ep4": f"{_DECODE},9x1,128x1,1x128,{_PREFILL}",
+    "tp16_moetp16ep1": "1x1,8x1,64x1,1x8,1x8192",
+}
 
 Row = dict[str, Any]
 
 
-def run_peer(peer: Path, targets: list[str], steps: list[str], result: Path) -> None:
+def run_peer(peer: Path, plan: dict[str, list[str]], result: Path) -> None:
     """The peer's own `main`, for each layout. It is imported once, as that is slow."""
     sys.path.insert(0, str(peer))
     rank_step, rows = importlib.import_module("rank_step"), {}
-    for target in targets:
+    for target, steps in plan.items():
         sys.argv[1:] = ["--layout", LAYOUTS[target][0], "--steps", ",".join(steps)]
         sys.argv += ["--json", str(result)]
         rank_step.main()
@@ -50,16 +57,16 @@ def run_ours(target: str, steps: list[str], result: Path) -> list[Row]:
     return json.loads(result.read_text())
 
 
-def compare(peer: Path, targets: list[str], steps: list[str]) -> Iterator[Row]:
+def compare(peer: Path, plan: dict[str, list[str]]) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "rows.json")
-        process = multiprocessing.Process(target=run_peer, args=(peer, targets, steps, result))
+        process = multiprocessing.Process(target=run_peer, args=(peer, plan, result))
         process.start()
         process.join()
         if process.exitcode:
             sys.exit("the peer failed")
         theirs = json.loads(result.read_text())
-        for target in targets:
+        for target, steps in plan.items():
             for step, row in zip(steps, run_ours(target, steps, result), strict=True):
                 yield row | {"label": step, "peer": theirs[f"{target} {step}"]}
 
@@ -80,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the folder that benchmarks/peer/pack.py wrote")
     parser.add_argument("--targets", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--steps", default=STEPS)
+    parser.add_argument("--steps", help="for every target (default: the published ones)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="what chart.py reads")
     args = parser.parse_args()
     if not (args.peer / "humming.zip").exists():
@@ -88,7 +95,8 @@ def main() -> None:
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: there is no folder {args.json.parent}")
     rows = []
-    for row in compare(args.peer.resolve(), args.targets, args.steps.split(",")):
+    plan = {target: (args.steps or STEPS[target]).split(",") for target in args.targets}
+    for row in compare(args.peer.resolve(), plan):
         rows.append(row)
         if args.json:  # now, so that an interrupted run keeps its finished targets
             args.json.write_text(json.dumps(rows, indent=1) + "\n")

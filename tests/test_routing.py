@@ -19,7 +19,7 @@ GENERIC = "KimiK3"
 
 
 @pytest.fixture(autouse=True)
-def shipped_targets_and_no_mode(monkeypatch):
+def tp16_targets_and_no_mode(monkeypatch):
     """A target added later must not turn one of these refusals into a match."""
     monkeypatch.setattr(routing, "TARGETS", ("tp16_moetp4ep4", "tp16_moetp16ep1"))
     monkeypatch.delenv(routing.MODE_VARIABLE, raising=False)
@@ -74,7 +74,8 @@ def test_a_typo_never_means_off(monkeypatch, option, typo):
         ({"tp_size": 8, "pp_size": 2, "moe_tp_size": 8, "moe_ep_size": 1}, "Tp8Moetp8Ep1"),
     ],
 )
-def test_a_matching_deployment_gets_its_target(mode, changes, name):
+def test_a_matching_deployment_gets_its_target(mode, changes, name, monkeypatch):
+    monkeypatch.setattr(routing, "TARGETS", (*routing.TARGETS, "tp8_moetp8ep1"))
     assert routing.resolve(deployment(**changes), mode).__name__ == name
     assert routing.resolve(deployment(**changes), "off").__name__ == GENERIC
 

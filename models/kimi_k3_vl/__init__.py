@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from kimi_k3_vl.runner.llm import LLM
     from kimi_k3_vl.runner.request import SamplingParams
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["LLM", "ConfigError", "GenerationError", "RequestError", "SamplingParams"]
 
 # Imported on first use, so that routing and `kimi-k3 explain` do not wait for torch.

@@ -172,7 +172,10 @@ def test_a_target_that_cannot_split_the_model_is_not_advised(explain, tmp_path):
 def test_a_group_that_spans_nodes_is_told_its_cost_and_a_layout_that_works(explain, gpu, stages):
     flags = f"--tp 16 --ep 4 --gpus_per_node 8 --sm {gpu}"
     warning = re.search("warning: .*", explain(flags)[1])[0]
-    assert "crosses the network 395 times, which adds about 10.7 to 16.6 ms" in warning
+    # A sharded cache adds two exchanges to each of the 24 MLA layers. Each takes 27 to 42 µs.
+    trips = 395 + 48 * ("decode_context" in gpu)
+    cost = f"{trips} times, which adds about {trips * 0.027:.1f} to {trips * 0.042:.1f} ms"
+    assert f"crosses the network {cost}" in warning
     assert f"tensor_parallel_size to 8, pipeline_parallel_size to {stages}" in warning
     status, output = explain(flags + as_flags(warning))
     assert status == 0 and "warning" not in output

@@ -136,7 +136,7 @@ def test_eval_scores_a_gsm8k_file_and_fails_below_the_bar(command, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--api_key", "wrong"], "answered 401: the Authorization header"),
+        (["--api_key", "wrong"], "answered 401: send this server's API key"),
         (["--num_samples", 0], "--num_samples must be from 1"),
         (["--host", "http://localhost:8000"], "not the URL"),
         (["--gsm8k", "absent.jsonl"], "cannot read absent.jsonl"),

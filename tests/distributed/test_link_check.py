@@ -30,8 +30,9 @@ def run_jobs(processes, *jobs):
 def check_reports(status, healthy, corrupt, dropped):
     rows = re.findall(r"^(\S.*?)  +(\d+) +([\d.]+) +([\d.]+)", healthy, re.MULTILINE)
     for transfer in (
-        "all-gather", "reduce-scatter", "all-reduce", "all-to-all", "forward send from stage 0 to 1",
-        "feedback send from stage 1 to 0", "images send from stage 1 to 0",
+        "all-gather", "reduce-scatter", "all-reduce", "all-to-all",
+        "forward send from stage 0 to 1", "feedback send from stage 1 to 0",
+        "images send from stage 1 to 0",
     ):  # fmt: skip
         assert 64 * 7168 * 2 in {int(size) for name, size, *_ in rows if name == transfer}, healthy
     for _, size, microseconds, rate in rows:

@@ -23,12 +23,12 @@ def through_gloo(world):
     dist.init_process_group = lambda _, **options: start("gloo", **options)
     nccl.start(world)
     context = ParallelContext(routing.target_mapping("tp16_moetp4ep4"), world.rank)
-    return nccl.NcclCommunicator(context, CPU, world.allgather), "tiny", CPU
+    return nccl.NcclCommunicator(context, world.allgather), "tiny", CPU
 
 
 def through_ipc(world):
     comm = mpi._MpiCommunicator(world)
-    comm.peer_memory = peer_memory.available(GPU, world.allgather)
+    comm.peer_memory = peer_memory.available(GPU, world.rank, world.allgather, "auto")
     assert comm.peer_memory
     if world.rank == LATE_RANK:
         comm.yield_rank = lambda: (torch.cuda.synchronize(), time.sleep(0.02))

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -110,6 +111,27 @@ def test_a_new_target_keeps_its_sources_blocks_and_omissions_and_follows_the_ori
     assert text.startswith("# An edit.\n")
     assert text.endswith(f"# >>> {name}: tuned\nSPLIT = 2\n# <<< {name}\n")
     assert drift.check(scratch.targets) == []
+
+
+def test_syncing_brings_the_targets_of_release_0_1_0_up_to_date(scratch):
+    """The archive holds what that release's `new-target` wrote, from each of its two targets."""
+    names = [name for name in ("tp8_moetp2ep4", "tp4_moetp4ep1") if name not in routing.TARGETS]
+    with tarfile.open(Path(__file__).with_name("made_by_0_1_0.tar.gz")) as archive:
+        ours = [each for each in archive if any(name in each.name for name in names)]
+        archive.extractall(members=ours, filter="data")
+    routes = scratch.package / "routing.py"
+    lines = "".join(f'    "{name}",\n' for name in names)
+    routes.write_text(routes.read_text().replace("TARGETS = (\n", f"TARGETS = (\n{lines}"))
+    assert main(["sync-targets", "--check"]) == bool(names)
+    assert main(["sync-targets"]) == 0
+    for name in names:
+        passes("pytest", f"{scratch.gate(name)}::test_{name}_matches_the_oracle_in_fp32[tiny]")
+    for folder in (scratch.targets / name for name in names if name == "tp4_moetp4ep1"):
+        assert not (folder / "decode_drafter.py").exists()
+        for file, cut in ("__init__.py", "OMITTED.*"), ("requirements.py", "    # >>>.*"):
+            (folder / file).write_text(re.sub(cut, "", (folder / file).read_text(), flags=re.S))
+        assert main(["sync-targets"]) == 0
+        assert (folder / "decode_drafter.py").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -82,7 +83,10 @@ def test_a_list_runs_its_entries_once_and_nothing_else(run, lines, passed):
         ),
     ],
 )
-def test_the_first_releases_names_still_select_tests(run, pytester, line, waiver, outcomes):
+def test_the_first_releases_names_still_select_tests(
+    run, pytester, monkeypatch, line, waiver, outcomes
+):
+    monkeypatch.delitem(sys.modules, "tests.ops.core.test_build", raising=False)  # the real one
     (moved := pytester.path / "tests/ops/core/test_build.py").parent.mkdir(parents=True)
     moved.write_text(
         "import pytest\n@pytest.mark.parametrize('op', ['select_experts-a', 'gemv-a'])\n"

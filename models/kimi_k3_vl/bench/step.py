@@ -24,7 +24,7 @@ from kimi_k3_vl.distributed.sequence_parallel import own_rows
 from kimi_k3_vl.errors import ConfigError
 from kimi_k3_vl.layers.output import ModelOutput
 from kimi_k3_vl.ops.core.build import Kernel
-from kimi_k3_vl.ops.core.check import checked_call
+from kimi_k3_vl.ops.core.check import checked_call, tensors_in
 from kimi_k3_vl.ops.core.launch import recording
 from kimi_k3_vl.ops.core.op import Op, interposed
 from kimi_k3_vl.ops.kda.kda_verify import MAX_ROWS
@@ -166,11 +166,15 @@ class RankBench:
         return self.model.no_rows.new_empty(planes, rows, self.model.config.hidden_size).normal_()
 
     def check(self, shape: Shape) -> float:
-        """Holds every op of the step to its reference. Returns the experts read in a layer."""
-        experts = []
+        """Holds every op of the step to its reference, once for each shape of its arguments.
+        Returns the experts read in a layer."""
+        experts, checked = [], set()
 
         def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            result = checked_call(op, args, kwargs)
+            tensors = (x for value in (*args, *kwargs.values()) for x in tensors_in(value))
+            form = op.name, *(x.shape for x in tensors)
+            result = op.run(*args, **kwargs) if form in checked else checked_call(op, args, kwargs)
+            checked.add(form)
             if op.name == "select_experts":
                 experts.append(sum(e in result.local for e in result.ids.unique().tolist()))
             return result

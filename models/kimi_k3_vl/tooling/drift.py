@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path
 
+from kimi_k3_vl.config import tilings
 from kimi_k3_vl.tooling import blocks
 from kimi_k3_vl.tooling.checkout import constant, read_text
+from kimi_k3_vl.tooling.former_names import TARGET_FILES
 
 MAX_MARKED_SHARE = 1 / 5
 _SHOWN_LINES = 5
@@ -35,7 +37,13 @@ class Copy:
             raise ValueError(
                 f'{path}: OMITTED must be a tuple of names, as in ("decode_drafter.py",)'
             )
-        return cls(directory, source, tuple(f"{name.removesuffix('.py')}.py" for name in omitted))
+        files = (f"{name.removesuffix('.py')}.py" for name in omitted)
+        return cls(directory, source, tuple(TARGET_FILES.get(file, file) for file in files))
+
+    @property
+    def lacks_tilings(self) -> bool:
+        own, theirs = self.directory / tilings.FILE_NAME, self.original / tilings.FILE_NAME
+        return theirs.exists() and not own.exists()
 
     @property
     def wanted(self) -> list[str]:
@@ -133,6 +141,8 @@ def _check_copy(copy: Copy) -> Iterator[str]:
     for name in sorted(present - wanted):
         cause = "is declared OMITTED" if name in copy.omitted else "is not in the original"
         yield f"{copy.directory / name}: this file {cause}"
+    if copy.lacks_tilings:
+        yield f"{copy.directory / tilings.FILE_NAME}: missing; `kimi-k3 sync-targets` copies it"
     marked = total = 0
     for name in sorted(present & wanted):
         pair = FilePair(copy, name)

@@ -1,4 +1,4 @@
-"""What release 0.1.0 called the tests, so that lists and waivers written for it keep working."""
+"""What release 0.1.0 called things, so that its lists, waivers and targets keep working."""
 
 import functools
 import re
@@ -32,6 +32,8 @@ FILES = {
 }
 # This maps an op's name to the name that it had. Ops' names are in tests' ids too.
 OPS = {"global_argmax": "elect", "local_argmax": "nominate", "select_experts": "route"}
+# This maps a former file of a target to the file that took its place.
+TARGET_FILES = {"spec_worker.py": "decode_drafter.py"}
 _PARAMETERS = OPS | {"DecodeDrafter": "SpecWorker"}
 
 

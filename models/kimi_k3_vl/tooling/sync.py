@@ -4,6 +4,7 @@ import re
 from itertools import groupby
 from pathlib import Path
 
+from kimi_k3_vl.config import tilings
 from kimi_k3_vl.routing import class_name
 from kimi_k3_vl.tooling import blocks, drift
 from kimi_k3_vl.tooling.drift import Copy, FilePair
@@ -17,6 +18,9 @@ def plan(targets: Path) -> Edits:
     for copy in filter(None, map(Copy.declared_by, drift.target_directories(targets))):
         if markers := list(drift.markers_in(copy.original)):
             raise ValueError("\n".join(markers))
+        if copy.lacks_tilings:
+            table = drift.read_lines(copy.original / tilings.FILE_NAME)
+            edits[copy.directory / tilings.FILE_NAME] = table
         present = drift.source_files(copy.directory)
         for name in copy.wanted:
             if name not in present:

@@ -96,7 +96,7 @@ def test_each_cut_leaves_just_the_oracles_three_likeliest_tokens(client, cut):
     odds, ids = WANT["short.greedy_logits"][0].softmax(0).sort(descending=True)
     value = {"top_k": 3, "top_p": odds[:3].sum() - odds[2] / 2, "min_p": odds[2:4].mean() / odds[0]}
     fields = {cut: value[cut] if cut == "top_k" else float(value[cut]), "temperature": 1, "seed": 0}
-    body = complete(client, prompt=SHORT, n=12, max_tokens=1, return_token_ids=True, **fields)
+    body = complete(client, prompt=SHORT, n=64, max_tokens=1, return_token_ids=True, **fields)
     assert {choice["token_ids"][0] for choice in body["choices"]} == set(ids[:3].tolist())
 
 

@@ -5,11 +5,8 @@
 #include "kda_chunk.cuh"
 #include "pipeline.cuh"
 
-#ifndef WARPS
-#define WARPS 4
-#endif
 // With this many stages two blocks cannot share an SM, so each warp has a tensor core to itself.
-constexpr int kWarps = WARPS, kStages = 8;
+constexpr int kWarps = 4, kStages = 8;
 constexpr int kSlices = 16 * kWarps / kSlice;
 
 struct Shared {

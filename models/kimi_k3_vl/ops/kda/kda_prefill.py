@@ -15,7 +15,7 @@ from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.kda.kda_decode import KdaCore, kda_decode, require_slots
 
 _CHUNK, _CHUNK_BYTES, _REQUESTS_AT_ONCE = 16, 20224, 64  # See `csrc/kda/kda_chunk.cuh`.
-# The scan of a long request is cut into parallel parts. A part must save more than its carries cost.
+# A long request's scan is cut into parallel parts. A part must save more than its carries cost.
 _MIN_CUT_CHUNKS, _MIN_PART_CHUNKS, _MAX_PARTS = 64, 16, 8
 _BLOCKS_A_HEAD = 2  # This is `kBlocks` of `csrc/kda/kda_scan.cu`.
 MAX_SNAPSHOTS = 2  # One request takes at most this many in a call.
@@ -60,7 +60,7 @@ class KdaPrefill(Op):
         Cell("more requests than a launch takes", lengths=[2, 1, 3] * 90, heads=1),
         Cell("a scan in many parts", lengths=[5, 2500], heads=6, cuts=[[], [704, 2496]]),
         Cell("parts that hardly decay", lengths=[1100, 1030, 40], heads=2, bias=-50),
-        Cell("snapshots at the ends of parts", lengths=[1024] * 2, heads=2, cuts=[[0, 256], [768, 1024]]),
+        Cell("snapshots at parts' ends", lengths=[1024] * 2, heads=2, cuts=[[0, 256], [768, 1024]]),
         Cell("snapshots at page boundaries", lengths=[300, 200], heads=12, cuts=[[64, 256], [128]]),
         Cell(
             "snapshots anywhere", lengths=[70, 40, 3, 33, 0], heads=2,
@@ -150,17 +150,12 @@ class KdaPrefill(Op):
 
 @functools.lru_cache(maxsize=4)  # Every layer of a step launches the same requests.
 def _launches(spans: tuple[Span, ...], jobs: int) -> list[tuple[slice, slice, Tensor, int, int]]:
-    """For each launch: its requests, its rows, its table of `Request`s, and its numbers of chunks and
-    of carries. The GPU runs `jobs` scans of all heads at once."""
+    """For each launch: its requests, its rows, its table of `Request`s, and its numbers of chunks
+    and of carries. The GPU runs `jobs` scans of all heads at once."""
     launches, first_row = [], 0
     for first in range(0, len(spans), _REQUESTS_AT_ONCE):
-        requests, table, rows, chunks, carries = (
-            slice(first, first + _REQUESTS_AT_ONCE),
-            [],
-            0,
-            0,
-            0,
-        )
+        requests = slice(first, first + _REQUESTS_AT_ONCE)
+        table, rows, chunks, carries = [], 0, 0, 0
         long = sum(span.chunks() >= _MIN_CUT_CHUNKS for span in spans[requests])
         for span in spans[requests]:
             unused = [(0, -1)] * (MAX_SNAPSHOTS - len(span.snapshots))
