@@ -2,20 +2,14 @@
 // 128-byte swizzle, in which row r keeps its 16-byte vector v at place v ^ r % 8.
 #pragma once
 
-#include <cudaTypedefs.h>
-
 #include "mma.cuh"
+#include "tensor_map.cuh"
 #include "wgmma.cuh"
 
 constexpr int kRowBytes = 128;
 
 // Describes [heads, rows, columns], with any strides. A box is `box_rows` by 64 columns of a head.
 inline CUtensorMap make_operand_map(const View<bf16, 3>& stack, int box_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
   // torch gives an axis of one entry any stride, and TMA wants a multiple of 16 bytes.
   auto pitch = [&](int axis) {
     return cuuint64_t(stack.size[axis] > 1 ? 2 * stack.stride[axis] : 16);
@@ -23,14 +17,9 @@ inline CUtensorMap make_operand_map(const View<bf16, 3>& stack, int box_rows) {
   const cuuint64_t sizes[] = {cuuint64_t(stack.size[2]), cuuint64_t(stack.size[1]),
                               cuuint64_t(stack.size[0])};
   const cuuint64_t strides[] = {pitch(1), pitch(0)};
-  const cuuint32_t box[] = {kRowBytes / 2, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
-  CUtensorMap map;
-  const bool done = encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, stack.data, sizes,
-                                     strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-  TVM_FFI_CHECK(done, RuntimeError) << "the driver could not describe an operand";
-  return map;
+  const cuuint32_t box[] = {kRowBytes / 2, cuuint32_t(box_rows), 1};
+  return encode_tensor_map(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, stack.data, sizes, strides, box,
+                           CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {

@@ -1,28 +1,17 @@
 // The tensor memory accelerator (TMA) copies a box of a stack of matrices into shared memory.
 #pragma once
 
-#include <cudaTypedefs.h>
-
 #include "cluster.cuh"
+#include "tensor_map.cuh"
 
 // `stack` is contiguous, and its last two axes are a row. A box is `rows` by `bytes` of one matrix.
 inline CUtensorMap make_tensor_map(const View<uint8_t, 4>& stack, int rows, int bytes) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
   const cuuint64_t row = cuuint64_t(stack.size[2]) * stack.size[3];
   const cuuint64_t sizes[] = {row / 8, cuuint64_t(stack.size[1]), cuuint64_t(stack.size[0])};
   const cuuint64_t strides[] = {row, row * sizes[1]};
-  const cuuint32_t box[] = {cuuint32_t(bytes / 8), cuuint32_t(rows), 1}, steps[] = {1, 1, 1};
-  CUtensorMap map;
-  const bool done = encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, stack.data, sizes,
-                                     strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                     CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-  TVM_FFI_CHECK(done, RuntimeError) << "the driver could not describe the weights";
-  return map;
+  const cuuint32_t box[] = {cuuint32_t(bytes / 8), cuuint32_t(rows), 1};
+  return encode_tensor_map(CU_TENSOR_MAP_DATA_TYPE_UINT64, stack.data, sizes, strides, box,
+                           CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 // The box is marked evict-first in L2. What lies outside the matrix is filled with zeros, and

@@ -3,10 +3,9 @@
 // A slab starts on 1,024 bytes, and its row r keeps its 16-byte vector v at place v ^ r % 8.
 #pragma once
 
-#include <cudaTypedefs.h>
-
 #include "cluster.cuh"
 #include "paging.cuh"
+#include "tensor_map.cuh"
 
 constexpr int kSlabRowBytes = 128, kSlabColumns = 64, kBoxBytes = kPageTokens * kSlabRowBytes;
 
@@ -17,20 +16,10 @@ __device__ inline int swizzled(int row, int vector) {
 // Describes a dense matrix whose boxes are slabs of `box_rows`.
 inline CUtensorMap make_slab_map(void* data, int64_t rows, int row_bytes,
                                  cuuint32_t box_rows = kPageTokens) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
   const cuuint64_t sizes[] = {cuuint64_t(row_bytes / 2), cuuint64_t(rows)}, pitch = row_bytes;
-  const cuuint32_t box[] = {kSlabColumns, box_rows}, steps[] = {1, 1};
-  CUtensorMap map;
-  const bool done = encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, data, sizes, &pitch,
-                                     box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-  TVM_FFI_CHECK(done, RuntimeError) << "the driver could not make a tensor map";
-  return map;
+  const cuuint32_t box[] = {kSlabColumns, box_rows};
+  return encode_tensor_map(CU_TENSOR_MAP_DATA_TYPE_UINT16, data, sizes, &pitch, box,
+                           CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 inline CUtensorMap make_slab_map(const Paging& paging) {
