@@ -248,12 +248,12 @@ def test_routes_metrics_and_the_serving_benchmark_keep_their_names(llm, tmp_path
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("benchmark", GPU_BENCHMARK_KEYS)
-def test_a_gpu_benchmark_keeps_its_keys(benchmark, tmp_path):
+@pytest.mark.parametrize("command", GPU_BENCHMARK_KEYS)
+def test_a_gpu_benchmark_keeps_its_keys(command, tmp_path):
     flags = f"--target tp16_moetp4ep4 --model demo --json {tmp_path / 'rows.json'}"
-    subprocess.run([*KIMI_K3, "bench", *benchmark.split(), *flags.split()], check=True)
+    subprocess.run([*KIMI_K3, "bench", *command.split(), *flags.split()], check=True)
     row, *_ = json.loads((tmp_path / "rows.json").read_text())
-    assert set(GPU_BENCHMARK_KEYS[benchmark].split()) <= row.keys()
+    assert set(GPU_BENCHMARK_KEYS[command].split()) <= row.keys()
 
 
 def test_check_takes_every_op_by_its_name(capsys, monkeypatch):
