@@ -3,11 +3,15 @@
 import pytest
 import torch
 
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS
 from kimi_k3_vl.ops.core.check import cell_arguments
+from kimi_k3_vl.ops.core.op import Cell
+from kimi_k3_vl.ops.core.self_check import check_cell
 from kimi_k3_vl.ops.gemm.gemv import gemv
 from kimi_k3_vl.ops.kda.kda_decode import kda_decode
 from kimi_k3_vl.ops.mla.mla_decode import mla_decode
 from kimi_k3_vl.ops.moe import mxfp4
+from kimi_k3_vl.ops.moe.grouped_experts import grouped_experts
 from kimi_k3_vl.ops.norm.embed_norm import embed_norm
 from tests.ops.modes import validating
 
@@ -64,3 +68,12 @@ def test_the_kernels_tiles_hold_the_same_weights_in_the_same_bytes():
     tiled, ids = blocks.tiled(), torch.tensor([2, 0])
     assert (tiled.gate_up.nbytes, tiled.down.nbytes) == (blocks.gate_up.nbytes, blocks.down.nbytes)
     assert all(map(torch.equal, tiled.matrices(ids), blocks.matrices(ids)))
+
+
+def test_the_grouped_experts_are_certified_only_on_steps_that_reach_them():
+    """A shorter step's routing has another form, so its cell would stop a start on a new GPU."""
+    assert min(cell.spec["tokens"] for cell in grouped_experts.CELLS) == MAX_WIDE_TOKENS + 1
+    spec = grouped_experts.CELLS[-1].spec
+    check_cell(grouped_experts, Cell("the shortest", **spec), CPU)
+    with pytest.raises(ValueError, match="so few tokens"):
+        check_cell(grouped_experts, Cell("too short", **spec | {"tokens": MAX_WIDE_TOKENS}), CPU)

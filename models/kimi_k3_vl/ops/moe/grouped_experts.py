@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kimi_k3_vl.config.thresholds import MAX_WIDE_TOKENS
 from kimi_k3_vl.ops.core.launch import multiprocessors, run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 from kimi_k3_vl.ops.moe.experts import example_experts, weighted_sum
@@ -11,7 +12,9 @@ from kimi_k3_vl.ops.moe.mxfp4 import Experts
 from kimi_k3_vl.ops.moe.select_experts import Routing
 
 _LONGEST_RUN = 96  # This is `kPairs` of `csrc/moe/grouped_gemm.cu`.
+_FEWEST = MAX_WIDE_TOKENS + 1
 _SMALL = {"width": 224, "count": 32, "local": range(8, 16), "latent": 1920}
+_FEW_PAIRS = _SMALL | {"count": 64}
 
 
 class GroupedExperts(Op):
@@ -24,15 +27,15 @@ class GroupedExperts(Op):
     MUTATES = ("out",)
     ULPS, RMS_ULPS = 4, 2  # Each expert's output is rounded before it is weighted.
     CELLS = (
-        Cell("the fewest tokens, on thin experts", tokens=65, width=192, count=896),
+        Cell("the fewest tokens, on thin experts", tokens=_FEWEST, width=192, count=896),
         Cell("a short chunk in a group", tokens=1024, width=768, count=896, local=range(224, 448)),
         Cell(
             "the widest runs, on thin experts", tokens=2500, width=192, count=448, local=range(96)
         ),
         Cell("several runs an expert, and half a stage", tokens=700, **_SMALL),
         Cell("Blackwell's form", tokens=700, portable=True, **_SMALL),
-        Cell("Blackwell's form, on few pairs", tokens=70, portable=True, **_SMALL),
-        Cell("hardly any local expert", tokens=65, width=32, count=896, local=range(1), latent=128),
+        Cell("Blackwell's form, on few pairs", tokens=140, portable=True, **_FEW_PAIRS),
+        Cell("one local expert", tokens=_FEWEST, width=32, count=896, local=range(1), latent=128),
     )
 
     def launch(
@@ -62,6 +65,7 @@ class GroupedExperts(Op):
         out.copy_(weighted_sum(routing, weights, clamps))
 
     def is_valid(self, routing: Routing, weights: Experts, *_: Any, **__: Any) -> None:
+        require(len(routing.ids) >= _FEWEST, "a routing of so few tokens is for `experts`")
         require(len(routing.local) == len(weights.down), "the routing is for other experts")
         require(not routing.router.counts.any(), "another launch is using the experts' counts")
 
