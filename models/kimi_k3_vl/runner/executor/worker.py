@@ -120,6 +120,7 @@ class Worker:
     def _warm_up(self) -> None:
         """Captures the graphs, and pays every cost of first use that a request would meet: the
         libraries' start-up, the connections for large messages, and the largest activations."""
+        torch.cuda.empty_cache()  # A capture cannot reuse or free what loading left in the cache.
         square = torch.ones(8, 8, dtype=torch.bfloat16, device=self.ranks.device)
         square.mm(square)  # cuBLAS loads now, while no peer spins on this rank under a deadline.
         for stage in self.stages if self.ranks.graph_safe else ():
