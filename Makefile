@@ -26,9 +26,13 @@ test: $(SETUP)
 	$(KIMI_K3) test-list --context l0_cpu --output build/l0_cpu.txt
 	$(PYTHON) -m pytest --test-list build/l0_cpu.txt --check-lists $(WORKERS) $(PYTEST_ARGS)
 
+# Idle workers keep GPU memory, so the tests that need all of it run after they have exited.
+# Status 5 means that a pass had no test, as when PYTEST_ARGS narrows the list.
+GPU_TESTS := $(PYTHON) -m pytest --test-list build/l0_gpu.txt
 test-gpu: $(SETUP)
 	$(KIMI_K3) test-list --gpu --output build/l0_gpu.txt
-	$(PYTHON) -m pytest --test-list build/l0_gpu.txt $(WORKERS) $(PYTEST_ARGS)
+	$(GPU_TESTS) -m 'not whole_gpu' $(WORKERS) $(PYTEST_ARGS) || test $$? = 5
+	$(GPU_TESTS) -m whole_gpu $(PYTEST_ARGS) --numprocesses 0 || test $$? = 5
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check
