@@ -30,7 +30,7 @@ def draw(axes: plt.Axes, rows: list[dict]) -> None:
     axes.bar_label(bars, labels, padding=3, weight="bold")
     axes.plot(floors, lower, "|", color="#f5a623", mew=2, ms=11, label="memory floor")
     axes.set_yticks(places, [STEPS[row["label"]] for row in rows])
-    axes.set(title=rows[0]["target"], xlabel="ms a decode step", xlim=(0, 52))
+    axes.set(title=rows[0]["target"], xlabel="ms a decode step", xlim=(0, 1.2 * max(peer)))
     axes.spines[["top", "right"]].set_visible(False)
 
 
