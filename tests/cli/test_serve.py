@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -13,7 +14,7 @@ from tests import oracle
 from tests.chat.support import image_part, user, write_vocabulary
 from tests.runner.processes import KIMI_K3, mpiexec, started
 from tests.runner.support import prompt_ids
-from tests.server.support import complete, half_sent, status_of
+from tests.server.support import complete, half_sent, metrics, status_of
 
 SHORT, WANT = prompt_ids("tiny", "short"), oracle.expected("tiny")
 ORIGIN = "https://a.example"
@@ -174,6 +175,24 @@ def test_the_name_and_the_keys_variable_reach_the_server_and_ctrl_c_ends_it_clea
             assert complete(client, prompt=SHORT, max_tokens=1)["model"] == "not/so/tiny"
         process.send_signal(signal.SIGINT)
         assert process.wait() == 0
+
+
+@pytest.mark.timeout(120)
+def test_the_memory_of_large_bodies_goes_back_to_the_system():
+    serve = ["serve", oracle.checkpoint("tiny"), "--port", 0, "--set", "dtype=float32"]
+    with started([*KIMI_K3, *serve]) as process, client_of(process) as client:
+
+        def send(mebibytes):
+            complete(client, prompt=[1], max_tokens=1, user="x" * (mebibytes << 20))
+
+        def resident_after(sizes):
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(send, sizes))
+            send(0)  # The server may hold its last request.
+            return metrics(client)["process_resident_memory_bytes"]
+
+        before = resident_after([0] * 4)
+        assert resident_after([24, 20, 16, 12] * 3) < before + (24 << 20)
 
 
 def test_a_taken_port_is_found_before_the_checkpoint_is_read(capsys):

@@ -1,6 +1,7 @@
 """`kimi-k3 serve`."""
 
 import argparse
+import ctypes
 import gc
 import ipaddress
 import logging
@@ -31,6 +32,7 @@ _LIMITS = {
     "shutdown_timeout": (float, "SECONDS", "after SIGTERM, give open requests this long"),
 }
 _TEARDOWN_SECONDS = 5  # After --shutdown_timeout, the ranks have this long to stop in good order.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # These are mallopt's parameters.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -117,6 +119,10 @@ def tune_process() -> None:
     # Neither a full collection nor another thread's turn may last as long as a step.
     gc.freeze()
     sys.setswitchinterval(0.0005)
+    # After a large body, glibc would raise these thresholds until each thread's arena kept 64 MiB.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2 << 20)
     # Each connection takes a descriptor, and the usual soft limit is smaller than the queue.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
