@@ -83,7 +83,7 @@ def test_the_documented_commands_give_working_targets_with_no_edits(scratch):
     assert f"test_{names[1]}_answers_the_demo_tasks PASSED" in output
     for name in names:
         assert f"test_{name}_matches_the_oracle_in_fp32[tiny] PASSED" in output
-        assert f"test_a_target_declares_the_ops_that_it_calls[{name}] PASSED" in output
+        assert f"test_every_op_that_a_target_calls_has_cells[{name}] PASSED" in output
     passes("pytest", "--check-lists", "--collect-only")
     for gpu in "H100", "GB300":
         facts = f'{{"gpu": "{gpu}", "system_gpu_count": 8}}'
