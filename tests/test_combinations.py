@@ -82,11 +82,12 @@ def replies(row, case, vocabularies, folder, **options):
     options |= support.target_options(row["target"]) if row["target"] != "off" else {}
     if row["drafter"]:
         options["speculative_config"] = drafters.fitted(row["drafter"], oracle.HERE / case, folder)
+    cache = {"dtype": row["cache"], "enable_block_reuse": row["reuse"], "max_tokens": 2048}
     with LLM(
         oracle.checkpoint(case), tokenizer=vocabulary, max_batch_size=1, max_seq_len=512,
         max_num_tokens=row["chunk"], pipeline_parallel_size=row["stages"],
         decode_context_parallel_size=row["shards"],
-        kv_cache_config={"dtype": row["cache"], "enable_block_reuse": row["reuse"]}, **options,
+        kv_cache_config=cache, **options,
     ) as llm:  # fmt: skip
         support.fill_with_nan(llm.engine.worker)
         for _ in range(1 + row["reuse"]):

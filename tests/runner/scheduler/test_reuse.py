@@ -14,7 +14,7 @@ from tests.runner import support
 from tests.runner.support import assert_continues_as_the_oracle, fp32_llm, greedy, prompt_ids
 
 LONG = prompt_ids("tiny", "long")
-REUSE = {"kv_cache_config": {"enable_block_reuse": True}, "max_seq_len": 256}
+REUSE = {"kv_cache_config": {"enable_block_reuse": True, "max_tokens": 4096}, "max_seq_len": 256}
 
 
 @pytest.fixture

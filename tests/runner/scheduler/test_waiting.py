@@ -54,7 +54,9 @@ def test_the_option_bounds_prompt_tokens_only_while_others_decode():
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_prompts_that_arrive_together_prefill_their_prefix_once(stages):
-    with fp32_llm(kv_cache_config=REUSE, pipeline_parallel_size=stages) as llm:
+    with fp32_llm(
+        kv_cache_config=REUSE | {"max_tokens": 4096}, pipeline_parallel_size=stages
+    ) as llm:
         support.fill_with_nan(llm.engine.worker)
         plans = support.record_plans(llm.engine)
         results = llm.generate([[*LONG[:135], 1], LONG, LONG[:70] + [2] * 9], greedy(2))

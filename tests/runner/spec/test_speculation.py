@@ -214,7 +214,7 @@ def test_a_reply_that_was_drafted_across_a_page_is_reused_with_the_drafters_rows
     support.write_script(script, LONG + LONG_GREEDY)
     rows = {}
     for reuse in (False, True):
-        with speculating(kv_cache_config={"enable_block_reuse": reuse}) as llm:
+        with speculating(kv_cache_config={"enable_block_reuse": reuse, "max_tokens": 2048}) as llm:
             engine = llm.engine
             if reuse:
                 (request,) = engine.prepare(LONG[:123], greedy(9))
