@@ -17,16 +17,16 @@ from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
 LATE_RANK = 5
 
 
-def through_gloo(world):
+def through_gloo(world, mapping):
     """The NCCL communicator's own code, on the one backend that needs no GPU a rank."""
     start = dist.init_process_group
     dist.init_process_group = lambda _, **options: start("gloo", **options)
     nccl.start(world)
-    context = ParallelContext(routing.target_mapping("tp16_moetp4ep4"), world.rank)
+    context = ParallelContext(mapping, world.rank)
     return nccl.NcclCommunicator(context, world.allgather), "tiny", CPU
 
 
-def through_ipc(world):
+def through_ipc(world, _):
     comm = mpi._MpiCommunicator(world)
     comm.peer_memory = peer_memory.available(GPU, world.rank, world.allgather, "auto")
     assert comm.peer_memory
@@ -35,15 +35,13 @@ def through_ipc(world):
     return comm, "heads128", GPU
 
 
-def main(way):
+def main(way, target):
     thresholds.MAX_ONE_SHOT_BYTES = 0  # Steps of over 8 tokens then take two shots.
-    world = mpi_world.World()
+    world, mapping = mpi_world.World(), routing.target_mapping(target)
     with world.together(), torch.no_grad():
-        comm, case, device = {"gloo": through_gloo, "ipc": through_ipc}[way](world)
+        comm, case, device = {"gloo": through_gloo, "ipc": through_ipc}[way](world, mapping)
         ranks = types.SimpleNamespace(device=device, run=lambda work: [work(comm)])
-        cluster = Cluster.of_oracle(
-            case, routing.target_mapping("tp16_moetp4ep4"), device, ranks=ranks
-        )
+        cluster = Cluster.of_oracle(case, mapping, device, ranks=ranks)
         step = cluster.step
 
         def step_and_compare_ranks(plan):
@@ -57,4 +55,4 @@ def main(way):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

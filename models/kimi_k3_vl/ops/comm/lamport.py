@@ -9,7 +9,8 @@ from torch import Tensor
 
 from kimi_k3_vl.config.environment import peer_timeout_ms
 
-SENTINEL = -(2**31)  # the word 0x80000000: a float32 -0.0, or the bfloat16 pair (0.0, -0.0)
+# The word 0x80000000 is the least int32, a float32 -0.0, or the bfloat16 pair (0.0, -0.0).
+SENTINEL = -(2**31)
 
 
 def share_of(width: int, ranks: int) -> int:
@@ -50,7 +51,7 @@ class Inbox:
     def take(self) -> Tensor:
         if not self.polled:
             return self.parts
-        if (self.parts.view(torch.int32) == SENTINEL).any():
+        if self.parts.numel() and self.parts.view(torch.int32).min() == SENTINEL:
             raise RuntimeError("an exchange was read before every rank had written to it")
         parts = self.parts.clone()
         fill_sentinel(self.parts)

@@ -52,7 +52,7 @@ class Experts:
 
     def matrices(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """In fp32: gate and up [n, 2, width, latent], and down [n, latent, width]."""
-        gate_up, down = self.gate_up[ids], self.down[ids]
+        gate_up, down = self.gate_up.index_select(0, ids), self.down.index_select(0, ids)
         if down.shape[-1] == UNIT_BYTES:
             gate_up = _from_units(gate_up).permute(0, 5, 1, 3, 2, 4, 6).flatten(4, 5).flatten(2, 3)
             down = _from_units(down).permute(0, 1, 4, 5, 3, 2, 6).flatten(1, 4)
