@@ -96,10 +96,12 @@ def test_uploads_share_a_budget_that_keeps_room_for_small_requests(engine):
         return client.post("/tokenize", content=b'{"prompt": "a"}' + b" " * size).status_code
 
     def only_a_small_one_fits_beside_a_stalled_upload():
-        """It fails if the stalled upload arrives last, since that one is then refused instead."""
+        """It is false if the stalled upload arrives last, since that one is then refused."""
         with half_sent(client, declared=6 * MIB, sent=4 * MIB):
             time.sleep(0.1)
-            return (status(3 * MIB), status(MIB // 2), status(3 * MIB)) == (429, 200, 429)
+            refused = status(3 * MIB) == 429
+            assert status(MIB // 2) == 200
+            return refused and status(3 * MIB) == 429
 
     with serving(engine, max_upload_mib=8) as client:
         assert (status(7 * MIB), status(5 * MIB)) == (413, 200)

@@ -17,16 +17,16 @@ from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
 LATE_RANK = 5
 
 
-def through_gloo(world, mapping):
+def through_gloo(world):
     """The NCCL communicator's own code, on the one backend that needs no GPU a rank."""
     start = dist.init_process_group
     dist.init_process_group = lambda _, **options: start("gloo", **options)
     nccl.start(world)
-    context = ParallelContext(mapping, world.rank)
+    context = ParallelContext(routing.target_mapping("tp16_moetp4ep4"), world.rank)
     return nccl.NcclCommunicator(context, world.allgather), "tiny", CPU
 
 
-def through_ipc(world, _):
+def through_ipc(world):
     comm = mpi._MpiCommunicator(world)
     comm.peer_memory = peer_memory.available(GPU, world.rank, world.allgather, "auto")
     assert comm.peer_memory
@@ -35,13 +35,15 @@ def through_ipc(world, _):
     return comm, "heads128", GPU
 
 
-def main(way, target):
+def main(way):
     thresholds.MAX_ONE_SHOT_BYTES = 0  # Steps of over 8 tokens then take two shots.
-    world, mapping = mpi_world.World(), routing.target_mapping(target)
+    world = mpi_world.World()
     with world.together(), torch.no_grad():
-        comm, case, device = {"gloo": through_gloo, "ipc": through_ipc}[way](world, mapping)
+        comm, case, device = {"gloo": through_gloo, "ipc": through_ipc}[way](world)
         ranks = types.SimpleNamespace(device=device, run=lambda work: [work(comm)])
-        cluster = Cluster.of_oracle(case, mapping, device, ranks=ranks)
+        cluster = Cluster.of_oracle(
+            case, routing.target_mapping("tp16_moetp4ep4"), device, ranks=ranks
+        )
         step = cluster.step
 
         def step_and_compare_ranks(plan):
@@ -55,4 +57,4 @@ def main(way, target):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])
