@@ -30,7 +30,7 @@ def draw(axes: plt.Axes, rows: list[dict]) -> None:
     axes.bar_label(bars, labels, padding=3, weight="bold")
     axes.plot(floors, lower, "|", color="#f5a623", mew=2, ms=11, label="memory floor")
     axes.set_yticks(places, [STEPS[row["label"]] for row in rows])
-    axes.set(title=rows[0]["target"], xlabel="ms a decode step", xlim=(0, 1.2 * max(peer)))
+    axes.set(title=rows[0]["target"], xlabel="ms a decode step", xmargin=0.2)
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -42,8 +42,8 @@ def main() -> None:
     rows = [row for row in json.loads(args.results.read_text()) if row["label"] in STEPS]
     targets = list(dict.fromkeys(row["target"] for row in rows))
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
-    figure = plt.figure(figsize=(9, 3.4), layout="constrained")
-    (panels,) = figure.subplots(1, len(targets), sharey=True, squeeze=False)
+    figure = plt.figure(figsize=(4.5 * len(targets), 3.4), layout="constrained")
+    (panels,) = figure.subplots(1, len(targets), sharex=True, sharey=True, squeeze=False)
     for axes, target in zip(panels, targets, strict=True):
         draw(axes, [row for row in rows if row["target"] == target])
     panels[0].invert_yaxis()
