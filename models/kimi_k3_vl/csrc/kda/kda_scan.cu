@@ -166,9 +166,11 @@ __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
   } else if (job.kind == Job::kTransition) {
     const float even = lane / 4 == lane % 4 * 2, odd = lane / 4 == lane % 4 * 2 + 1;
 #pragma unroll
-    for (int i = 0; i < kDim / 8; ++i) {
-      if (i == 2 * tile) state[i] = {even, odd, 0, 0};
-      if (i == 2 * tile + 1) state[i] = {0, 0, even, odd};
+    for (int i = 0; i < kDim / 16; ++i) {
+      // A branch here would become an index, which moves the whole state to local memory.
+      const float diagonal = i == tile;
+      state[2 * i] = {diagonal * even, diagonal * odd, 0, 0};
+      state[2 * i + 1] = {0, 0, diagonal * even, diagonal * odd};
     }
   } else if (outputs && !request.fresh) {
 #pragma unroll
