@@ -10,6 +10,9 @@ MAX_WIDE_TOKENS = TOKEN_TILES[-1]
 # Up to this many tokens, the experts' last kernel adds up each token's experts and pushes the sums.
 # Beyond that, the sums leave too little shared memory for the weights, so the push is a launch.
 MAX_FUSED_PUSH_TOKENS = 32
+# Up to this many tokens, that kernel shares its SMs with the one before it, and so starts sooner.
+# Beyond that, it gains more from twice the warps.
+MAX_SHARED_SM_TOKENS = 12
 # A sum over ranks is one-shot while a rank receives at most this many bytes. Beyond that, the
 # second hop of a two-shot sum costs less than sending whole rows to every rank.
 MAX_ONE_SHOT_BYTES = 3 << 20

@@ -171,6 +171,15 @@ def fence_refill() -> None:
     asm("fence.proxy.async.shared::cta;", [])
 
 
+def computed(total: Float32) -> Any:
+    """A condition that always holds, since an fma gives no NaN but 0x7fffffff. The compiler cannot
+    know that, so what it guards waits for `total`, and so for every read that `total` came from.
+
+    It orders a refill as `fence_refill` does, without awaiting the warp's loads for later stages.
+    """
+    return asm("mov.b32 $0, $1;", [total], [Int32], pure=True)[0] != -1
+
+
 def copy_weights(place: Int32, source: Int64, size: Any, barrier: Int32, when: Any) -> None:
     asm(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "

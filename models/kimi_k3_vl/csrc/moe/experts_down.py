@@ -5,7 +5,8 @@ An item is 32 rows of one group's expert by up to 192 columns. The plan is compl
 `experts_up` runs, so the rings fill while it does.
 
 With `peers`, the push is fused: a block owns 32 rows, sums them for each token over all groups, and
-pushes them. Without, warps take whole tiles in turn, and write a row of output for each pair.
+pushes them. Without, warps take whole tiles in turn, and write a row of output for each pair. A
+block's tiles are then consecutive, so that its warps find a group's inputs in L1.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
 from kimi_k3_vl.csrc.dsl import mxfp4, ptx
 
 ROWS = 32  # A unit of the down matrix has this many.
-_MAX_UNITS = 6  # An item's inputs take 4 registers a unit, and two items' inputs are live.
+_MAX_UNITS = 6  # An item's inputs take 4 registers a unit, and up to three items' inputs are live.
 _RELEASE_ITEMS = 8  # The next launch may start when a warp has this many items left.
 _TOKEN_BYTES = 4 * ROWS  # A warp has this many bytes of fp32 totals for each token.
 # An SM has 227 KiB, of which `experts_up` leaves 106. The key is `exclusive_sm`.
@@ -35,7 +36,11 @@ class Program:
     pdl: int
 
     def __post_init__(self) -> None:
-        self.warps, deepest, self.unroll = (16, 4, 1) if self.exclusive_sm else (8, 3, 3)
+        self.warps, deepest = (16, 4) if self.exclusive_sm else (8, 3)
+        # Inputs are loaded `ahead` items early. With the fused push each item has other inputs,
+        # which queue behind the weights. Unrolling lets their registers rotate without moves.
+        self.ahead = 2 if self.peers and self.exclusive_sm else 1
+        self.unroll = 3 if self.peers or not self.exclusive_sm else 1
         # A tile of 32 rows has a unit for each 32 columns. It is cut into `pieces` equal items.
         self.units, self.tiles = self.width // 32, self.latent // ROWS
         self.each = max(n for n in range(1, _MAX_UNITS + 1) if self.units % n == 0)
@@ -90,16 +95,16 @@ class Program:
         ring = base + warp * self.warp_bytes
         barriers = base + self.barriers + 8 * self.stages * warp
         ptx.init_barriers(base + self.barriers, self.warps * self.stages, 32 * self.warps)
-        items = self.count_items(ptx.load(ptx.address(experts, 0), 1)[0], warp, block, count)
+        groups = ptx.load(ptx.address(experts, 0), 1)[0]
+        first, items = self.own_items(groups, warp, block, count)
         filling = (lane < self.stages) & (lane < items)
-        opening = self.source(down, experts, self.locate(lane, warp, block, count), filling)
+        opening = self.source(down, experts, self.locate(lane, warp, first), filling)
         # A long run is bound by its arithmetic, so its bytes cost less after the wait.
         late = 1 + self.stages * (Int32(items <= self.stages) | int(self.exclusive_sm))
         self.copy(ring, barriers, lane, opening, filling & (lane < late))
-        # The loop is software-pipelined: inputs are loaded one item ahead, and pairs two.
-        item, successor = self.locate(0, warp, block, count), self.locate(1, warp, block, count)
-        pair = self.pair(pairs, item, lane, items > 0)
-        next_pair = self.pair(pairs, successor, lane, items > 1)
+        # The loop is software-pipelined: an item's pairs are loaded one item before its inputs.
+        places = [self.locate(i, warp, first) for i in range(self.ahead + 1)]
+        owners = [self.pair(pairs, places[i], lane, items > i) for i in range(self.ahead + 1)]
         peers = ptx.peer_offsets(offsets, self.peers, self.warps, warp)
         if cutlass.const_expr(self.token_tiles > 1):
             self.clear_totals(ring, lane)
@@ -107,22 +112,26 @@ class Program:
         self.copy(ring, barriers, lane, opening, filling & (lane >= late))
         ptx.pdl_launch_dependents((warp == 0) & (items == 0))
 
-        sums, inputs = ptx.zeros(8), self.load_inputs(hidden, item, lane, (pair >= 0) & (items > 0))
+        sums = ptx.zeros(8)
+        inputs = [
+            self.load_inputs(hidden, places[i], lane, (owners[i] >= 0) & (items > i))
+            for i in range(self.ahead)
+        ]
         for n in cutlass.range(items, unroll=self.unroll):
             # Later launches' weights would compete with this one's last copies.
             ptx.pdl_launch_dependents((warp == 0) & (n == cutlass.max(items - _RELEASE_ITEMS, 0)))
-            next_inputs = self.load_inputs(
-                hidden, successor, lane, (next_pair >= 0) & (n + 1 < items)
-            )
-            third = self.locate(n + 2, warp, block, count)
-            third_pair = self.pair(pairs, third, lane, n + 2 < items)
+            live = (owners[-1] >= 0) & (n + self.ahead < items)
+            new_inputs = self.load_inputs(hidden, places[-1], lane, live)
+            new_place = self.locate(n + self.ahead + 1, warp, first)
+            new_owner = self.pair(pairs, new_place, lane, n + self.ahead + 1 < items)
+            item, pair = places[0], owners[0]
             refill = (lane == 0) & (n + self.stages < items)
-            later = self.locate(n + self.stages, warp, block, count)
+            later = self.locate(n + self.stages, warp, first)
             source = self.source(down, experts, later, refill)
             turn, slot = ptx.divide(n, self.stages)
             ptx.barrier_wait(barriers + 8 * slot, turn)
-            sums = self.multiply(ring + slot * self.item_bytes, lane, inputs, sums)
-            ptx.fence_refill()
+            sums = self.multiply(ring + slot * self.item_bytes, lane, inputs[0], sums)
+            refill = refill & ptx.computed(sums[0])
             cute.arch.sync_warp()
             self.copy(ring, barriers, slot, source, refill)
             if cutlass.const_expr(self.token_tiles > 1):
@@ -132,8 +141,8 @@ class Program:
                 if item[2] == self.pieces - 1:
                     self.store_pairs(out, item[1], pair, lane, sums)
                     sums = ptx.zeros(8)
-            item, pair, inputs = successor, next_pair, next_inputs
-            successor, next_pair = third, third_pair
+            places, owners = [*places[1:], new_place], [*owners[1:], new_owner]
+            inputs = [*inputs[1:], new_inputs]
 
         if cutlass.const_expr(self.peers):
             if cutlass.const_expr(self.token_tiles == 1):
@@ -141,24 +150,24 @@ class Program:
             self.reduce(base, 32 * warp + lane)
             self.push(base, out, peers, count, share, block * ROWS + 8 * (lane & 3), lane, warp)
 
-    def count_items(self, groups: Int32, warp: Int32, block: Int32, blocks: Int32) -> Int32:
+    def own_items(
+        self, groups: Int32, warp: Int32, block: Int32, blocks: Int32
+    ) -> tuple[Int32, Int32]:
+        """The block's first tile, and the number of this warp's items."""
         if self.peers:
             items = (groups * self.pieces - warp + self.warps - 1) // self.warps
-            return ptx.choose(block < self.tiles, items, 0)
-        warps = blocks * self.warps
-        return (
-            (groups * self.tiles - (block * self.warps + warp) + warps - 1) // warps * self.pieces
-        )
+            return block, ptx.choose(block < self.tiles, items, 0)
+        each, extra = ptx.divide(groups * self.tiles, blocks)
+        tiles = (each + Int32(block < extra) - warp + self.warps - 1) // self.warps
+        return each * block + cutlass.min(block, extra), tiles * self.pieces
 
-    def locate(
-        self, n: Int32, warp: Int32, block: Int32, blocks: Int32
-    ) -> tuple[Int32, Int32, Int32]:
+    def locate(self, n: Int32, warp: Int32, first: Int32) -> tuple[Int32, Int32, Int32]:
         """The group, the tile, and the piece of the tile's columns that are this warp's item n."""
         if self.peers:
             group, piece = ptx.divide(n * self.warps + warp, self.pieces)
-            return group, block, piece
+            return group, first, piece
         turn, piece = ptx.divide(Int32(n), self.pieces)
-        group, tile = ptx.divide((turn * blocks + block) * self.warps + warp, self.tiles)
+        group, tile = ptx.divide(first + turn * self.warps + warp, self.tiles)
         return group, tile, piece
 
     def pair(self, pairs: Any, item: tuple[Int32, ...], lane: Int32, when: Any) -> Int32:

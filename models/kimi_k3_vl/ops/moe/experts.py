@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 from kimi_k3_vl.config.environment import pdl
-from kimi_k3_vl.config.thresholds import MAX_FUSED_PUSH_TOKENS, MAX_WIDE_TOKENS
+from kimi_k3_vl.config.thresholds import (
+    MAX_FUSED_PUSH_TOKENS,
+    MAX_SHARED_SM_TOKENS,
+    MAX_WIDE_TOKENS,
+)
 from kimi_k3_vl.ops.comm.lamport import Outbox, example_outbox, share_of
 from kimi_k3_vl.ops.core.build import Kernel
 from kimi_k3_vl.ops.core.launch import multiprocessors, run, run_cuda
@@ -70,6 +74,7 @@ class RoutedExperts(Op):
             Kernel.of("experts_up", **shape), device, routing.latent, routing.weights, *plan,
             weights.gate_up, hidden, *clamps, blocks,
         )  # fmt: skip
+        shape["exclusive_sm"] = tokens > MAX_SHARED_SM_TOKENS
         inputs = hidden, *plan, weights.down
         if tokens <= MAX_FUSED_PUSH_TOKENS:
             tiles = next(n for n in (1, 2, 4) if tokens <= GROUP * n)
