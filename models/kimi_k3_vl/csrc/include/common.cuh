@@ -126,6 +126,11 @@ __device__ inline uint4 load16(const void* place) {
   return v;
 }
 
+// Both the place and the size must be multiples of 16 bytes.
+__device__ inline void prefetch_l2(const void* place, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(place), "r"(bytes) : "memory");
+}
+
 __device__ inline float4 as_floats(uint4 v) { return reinterpret_cast<float4&>(v); }
 
 __device__ inline void store16(void* place, uint4 v) { *static_cast<uint4*>(place) = v; }

@@ -5,9 +5,13 @@
 #include "kda_step.cuh"
 
 constexpr int kCluster = 4, kThreads = 128, kRows = kDim / kCluster;
+// A block's life is mostly latency, which leaves memory idle in a step of many waves. So it
+// prefetches the state of the block this many later, which is about one wave.
+constexpr int kBlocksAhead = 512;
 
 struct Arguments : KdaStep {
   using KdaStep::KdaStep;
+  int requests_ahead = ceil_div(kBlocksAhead, decay_rate.size[0] * kCluster);
 };
 
 __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments a) {
@@ -18,6 +22,11 @@ __global__ void __launch_bounds__(kThreads, 5) kda_decode_kernel(const Arguments
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
   const int head = blockIdx.y, request = blockIdx.z, width = a.f_b.size[0];
   const int base = blockIdx.x * kRows, first = head * kDim + base, slot = *a.slots.at(request);
+
+  const int later = request + a.requests_ahead;
+  if (thread == 0 && later < gridDim.z) {
+    prefetch_l2(a.state.at(*a.slots.at(later), head, base), kRows * kDim * sizeof(float));
+  }
 
   // For the recurrence, 8 lanes share a row and each thread has two rows.
   const int row = thread / 8, key = thread % 8;

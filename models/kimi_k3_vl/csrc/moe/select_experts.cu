@@ -54,12 +54,8 @@ __device__ void prefetch(const Arguments& a, const int* chosen) {
   const unsigned local = lane < a.top_k() ? chosen[lane] - a.groups.first_local : ~0u;
   const int experts = __popc(__ballot_sync(kWholeWarp, local < a.groups.locals));
   const int bytes = min(stripe, a.prefetch_bytes / max(experts, 1) & ~15);
-  if (local < a.groups.locals && bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                     a.gate_up.at(local, blockIdx.y * stripe)),
-                 "r"(bytes)
-                 : "memory");
-  }
+  if (local < a.groups.locals && bytes)
+    prefetch_l2(a.gate_up.at(local, blockIdx.y * stripe), bytes);
 }
 
 // One warp puts the sentinel back in a token's logits.
@@ -126,6 +122,9 @@ __global__ void __launch_bounds__(kThreads) select_experts_kernel(const Argument
   TopK<kThreads> top(choice, a.bias);
   const int2 place = a.find_logits(top.vector(0));
   a.inbox.open();
+  // A whole block that spun would slow the pushes that it waits for, so one thread spins first.
+  if (threadIdx.x == 0) a.inbox.read(token, place.x, place.y);
+  __syncthreads();
   top.score({top.holds(0) ? a.inbox.read(token, place.x, place.y) : uint4{}});
 
   // The first warps group the pairs, so the last two take the other jobs. Only the last block to

@@ -17,8 +17,9 @@ from kimi_k3_vl.ops.moe.mxfp4 import UNIT_BYTES, Experts
 from kimi_k3_vl.ops.moe.pack_front import pack_front
 
 GROUP = 8  # This many tokens share one pass over an expert's weights, as the columns of an mma.
-# Memory can deliver about this much between the choice and the first copy of `experts_up`.
-_PREFETCH_BYTES = 8 << 20
+# Memory can deliver about a MiB a token, within these bounds, between the choice and the first copy
+# of `experts_up`, since more tokens take longer to group.
+_FEWEST_PREFETCHED_MIB, _MOST_PREFETCHED_MIB = 8, 32
 
 
 @dataclass(frozen=True)
@@ -118,11 +119,12 @@ class SelectExperts(Op):
         parts, latent = (logits, None) if out.latent is shares else (inbox.parts, out.latent)
         enabled = switch("KIMI_K3_L2_PREFETCH", default=True)
         gate_up = prefetch.gate_up.flatten(1) if prefetch and enabled else None
+        mib = min(max(len(out.ids), _FEWEST_PREFETCHED_MIB), _MOST_PREFETCHED_MIB)
         run_cuda(
             "select_experts", inbox.device, parts, inbox.timeout_ms, router.bias, router.scale,
             router.local.start, len(router.local), real_rows, router.arrivals, latent, out.ids,
             out.weights, out.group_experts, out.group_pairs, gate_up,
-            multiprocessors(inbox.device), _PREFETCH_BYTES,
+            multiprocessors(inbox.device), mib << 20,
         )  # fmt: skip
         return out
 
