@@ -1,8 +1,9 @@
 """A bf16 matrix times up to 8 tokens.
 
-A block owns `tiles * height` rows of the matrix. Bulk copies stream them through a pipeline of
+A block owns `tiles * height` rows of the matrix. A producer warp streams them through a pipeline of
 stages in shared memory, each of which holds one tile by one step's columns. The pipeline fills
-before the input is ready. The 8 warps divide a step's columns, and add up their sums at the end.
+before the input is ready. The 8 consumer warps divide a step's columns, and add up their sums at
+the end.
 
 Every block reads the whole input, which at 8 tokens can be as large as its weights. So a cluster of
 two blocks may pool their rows and take half of the columns each (split-K). They then exchange
@@ -22,7 +23,9 @@ from kimi_k3_vl.csrc.dsl import ptx
 from kimi_k3_vl.errors import ConfigError
 
 WARPS, TOKENS = 8, 8
-THREADS = 32 * WARPS
+CONSUMERS = 32 * WARPS
+_MAX_REFILLED_STAGES = 15  # Stage s is freed through hardware barrier 1 + s, as in `pipeline.cuh`.
+_MAX_UNROLLED_STEPS, _STEPS_AHEAD = 8, 2
 _SHARED_BYTES = 227 << 10  # A block can have this much on every supported GPU.
 
 
@@ -65,22 +68,29 @@ class Program:
         # The block's work is `total` fills, tile by tile and step by step, of `stages` slots.
         self.total = self.all_tiles * self.steps
         self.stages = max(1, min(self.total, self.pipeline_bytes // self.stage_bytes))
-        # A refill costs a barrier, so one replaces up to a quarter of the stages, a warp for each.
-        self.batch = max(1, min(self.stages // 4, WARPS))
+        if self.stages < self.total:
+            self.stages = min(self.stages, _MAX_REFILLED_STAGES)
+        # A producer that only fills the pipeline is done in time to be a consumer too.
+        self.producer = WARPS if self.stages < self.total else WARPS - 1
+        self.threads = 32 * (self.producer + 1)
+        # The consumers await `batch` stages together, so that those tiles' products overlap. A
+        # refilled pipeline must keep most of its stages in flight meanwhile.
+        self.batch = max(1, self.stages // 4) if self.stages < self.total else self.all_tiles
 
     def plan_registers(self) -> None:
-        # The first `looped` steps run in a loop that loads the next step's input during this one.
-        # With few tiles a step is too short to hide that load, so all of the input is loaded at
-        # once, which takes a register for every 64 columns.
-        at_once = self.steps <= 2 or (self.all_tiles <= 2 and self.columns <= 8192)
-        self.looped = 0 if at_once else self.columns // self.span
+        # A load of the input queues behind the weights' copies, so it starts `window` steps early.
+        # With few tiles a step is so short that all of the input is loaded at once. A long row
+        # takes its first `looped` steps in a loop, which loads one step early.
+        unrolled = self.steps <= _MAX_UNROLLED_STEPS
+        self.looped = 0 if unrolled else self.columns // self.span
+        self.window = self.steps if self.all_tiles <= 2 else _STEPS_AHEAD
         # A tile has `chains` independent accumulators, so that an mma need not await the last one.
         self.chains = 4 if self.all_tiles == 1 else 2
         # This bound caps the registers, which leaves room for the launches on either side.
         if self.k <= 1536:
-            self.min_blocks_per_sm = 5 if self.k <= 1024 else 4
+            self.min_blocks_per_sm = 4 if self.producer < WARPS else 3
         else:
-            self.min_blocks_per_sm = 2 if self.looped and self.all_tiles <= 5 else 1
+            self.min_blocks_per_sm = 1
 
     def plan_shared_memory(self) -> None:
         """Sets the offset of each part that follows the stages."""
@@ -123,7 +133,7 @@ class Program:
         release = cutlass.select_(release_percent < 0, -1, self.total * release_percent // 100)
         ptx.launch(
             self.gemv(x, weight, out, outbox, offsets, ahead, interval, Int32(release)),
-            self.blocks, THREADS, self.shared_bytes, self.pdl, stream,
+            self.blocks, self.threads, self.shared_bytes, self.pdl, stream,
             min_blocks_per_mp=self.min_blocks_per_sm, cluster=self.cluster(),
         )  # fmt: skip
 
@@ -139,29 +149,93 @@ class Program:
         next launch may start when fill `release` is reached, or at once if that is negative."""
         ptx.pdl_launch_dependents(release < 0)
         (lane, warp), base = ptx.lane_and_warp(), ptx.shared_base()
-        thread, (g, t) = 32 * warp + lane, ptx.divide(lane, 4)
-        block, tokens = cute.arch.block_idx()[0], x.shape[0]
+        block = cute.arch.block_idx()[0]
         first_row, member = block * self.own, block & (self.splits - 1)
-        matrix = ptx.address(weight, 0, 0, member * self.columns)
-        cluster_row = first_row - member * self.own
-
-        ptx.init_barriers(base + self.barriers, self.stages + 2, THREADS)
+        ptx.init_barriers(base + self.barriers, self.stages + 2, self.threads)
         if cutlass.const_expr(self.splits > 1):
-            ptx.barrier_expect(base + self.summed, self.staged - self.partials, thread == 0)
+            size = self.staged - self.partials
+            ptx.barrier_expect(base + self.summed, size, (warp == 0) & (lane == 0))
             cute.arch.cluster_arrive_relaxed()
         peers = ptx.peer_offsets(offsets, self.peers, WARPS, warp)
-        column, live, head = 32 * warp + 8 * t, g < tokens, ptx.divide(first_row, self.rows)[0]
-        source = ptx.address(x, g, head if self.heads > 1 else 0, member * self.columns + column)
-        if warp == WARPS - 1:
-            self.fetch_ahead(base, matrix, cluster_row, lane, ahead, interval)
+        if warp == self.producer:
+            matrix = ptx.address(weight, 0, 0, member * self.columns)
+            self.produce(base, matrix, first_row - member * self.own, ahead, interval)
         if cutlass.const_expr(self.splits > 1):
             cute.arch.cluster_wait()
-        cute.arch.griddepcontrol_wait()
-        ptx.barrier_expect(base + self.ready, 0, thread == 0)
+        if warp < WARPS:
+            self.consume(base, x, first_row, member, lane, warp, release)
+            self.write(base, out, outbox, peers, x.shape[0], first_row, lane, warp)
 
-        where = base, matrix, cluster_row, lane, warp, column, member * WARPS + warp, release
+    @cute.jit
+    def produce(
+        self, base: Int32, matrix: Int64, first_row: Int32, ahead: Int32, interval: Int32
+    ) -> None:
+        """Fills the pipeline, prefetches into L2, and then refills. A burst would queue the running
+        kernels' loads behind it, so this keeps to a pace until the input is ready."""
+        stage, ready, due = Int32(0), Int32(0), ptx.clock()
+        while (stage < self.stages) | ((stage < ahead) & (ready == 0)):
+            if cute.arch.vote_any_sync((ready != 0) | (ptx.clock() - due >= 0)):
+                if stage < self.stages:
+                    self.fetch(base, matrix, first_row, stage)
+                else:
+                    self.prefetch(matrix, first_row, stage)
+                stage += 1
+                due += interval
+            else:
+                ptx.asm("nanosleep.u32 32;", [])
+            ready = Int32(cute.arch.vote_any_sync(_completed(base + self.ready) != 0))
+        for refill in cutlass.range(self.stages, self.total, unroll=1):
+            cute.arch.barrier(**self.freed(refill))
+            ptx.fence_refill()
+            self.fetch(base, matrix, first_row, refill)
+
+    def freed(self, stage: Any) -> dict[str, Any]:
+        """The hardware barrier at which the producer waits until a stage's slot has been read."""
+        slot = ptx.divide(stage, self.stages)[1]
+        return {"barrier_id": 1 + slot, "number_of_threads": self.threads}
+
+    def locate(self, matrix: Int64, first_row: Int32, stage: Int32) -> tuple[list[Int64], Any]:
+        """The addresses and the size of a fill's rows, which stop at the last row."""
+        step, tile = ptx.divide(stage, self.all_tiles)
+        last, width = self.heads * self.rows - 1, self.span
+        rows = [cutlass.min(first_row + tile * self.height + i, last) for i in range(self.height)]
+        if self.columns % self.span:
+            width = cutlass.min(width, self.columns - step * self.span)
+        return [matrix + (Int64(row) * self.k + step * self.span) * 2 for row in rows], 2 * width
+
+    @cute.jit
+    def fetch(self, base: Int32, matrix: Int64, first_row: Int32, stage: Int32) -> None:
+        sources, size = self.locate(matrix, first_row, stage)
+        slot = ptx.divide(stage, self.stages)[1]
+        full, place = base + self.barriers + 8 * slot, base + slot * self.stage_bytes
+        with cute.arch.elect_one():
+            ptx.barrier_expect(full, size * self.height, True)
+            for row in cutlass.range_constexpr(self.height):
+                ptx.copy_weights(place + row * self.pitch, sources[row], size, full, True)
+
+    @cute.jit
+    def prefetch(self, matrix: Int64, first_row: Int32, stage: Int32) -> None:
+        sources, size = self.locate(matrix, first_row, stage)
+        with cute.arch.elect_one():
+            for row in cutlass.range_constexpr(self.height):
+                ptx.prefetch_l2(sources[row], size, True)
+
+    @cute.jit
+    def consume(
+        self, base: Int32, x: Any, first_row: Int32, member: Int32, lane: Int32, warp: Int32,
+        release: Int32,
+    ) -> None:  # fmt: skip
+        """Ends once the block has every warp's partial sums."""
+        g, t = ptx.divide(lane, 4)
+        column, live, head = 32 * warp + 8 * t, g < x.shape[0], ptx.divide(first_row, self.rows)[0]
+        source = ptx.address(x, g, head if self.heads > 1 else 0, member * self.columns + column)
+        cute.arch.griddepcontrol_wait()
+        ptx.barrier_expect(base + self.ready, 0, (warp == 0) & (lane == 0))
+
+        where = base, lane, column, live, member * WARPS + warp, release
         sums = ptx.zeros(4 * self.chains * self.all_tiles)
-        rest = [self.load_inputs(s, source, column, live) for s in range(self.looped, self.steps)]
+        first = range(self.looped, min(self.looped + self.window, self.steps))
+        queue = [self.load_inputs(s, source, column, live) for s in first]
         if cutlass.const_expr(self.looped):
             upcoming = self.load_inputs(0, source, column, live)
             for step in cutlass.range(self.looped, unroll=1):
@@ -169,19 +243,26 @@ class Program:
                 upcoming = self.load_inputs(step + 1, source, column, more)
                 sums = self.multiply(where, step, inputs, sums)
         for last in cutlass.range_constexpr(self.looped, self.steps):
-            sums = self.multiply(where, last, rest[last - self.looped], sums)
+            sums = self.multiply(where, last, queue[last - self.looped], sums)
+            if cutlass.const_expr(last + self.window < self.steps):
+                queue.append(self.load_inputs(last + self.window, source, column, live))
         if cutlass.const_expr(self.looped == self.steps):
             for tile in cutlass.range_constexpr(self.all_tiles):
                 self.store_partials(base, lane, member * WARPS + warp, tile, sums)
         if cutlass.const_expr(self.splits > 1):
             ptx.barrier_wait(base + self.summed, 0)
         else:
-            cute.arch.sync_threads()
+            _sync_consumers()
 
-        for index in cutlass.range(thread, tokens * self.own, THREADS, unroll=1):
+    @cute.jit
+    def write(
+        self, base: Int32, out: Any, outbox: Any, peers: list[Int64], tokens: Int32,
+        first_row: Int32, lane: Int32, warp: Int32,
+    ) -> None:  # fmt: skip
+        for index in cutlass.range(32 * warp + lane, tokens * self.own, CONSUMERS, unroll=1):
             self.finish(base, out, index, first_row)
         if cutlass.const_expr(self.peers):
-            cute.arch.sync_threads()
+            _sync_consumers()
             each = 16 // self.item
             for index in cutlass.range(lane * each, tokens * self.own, 32 * each, unroll=1):
                 token, row = ptx.divide(index, self.own)
@@ -192,59 +273,9 @@ class Program:
                 )  # fmt: skip
 
     @cute.jit
-    def fetch_ahead(
-        self, base: Int32, matrix: Int64, first_row: Int32, lane: Int32, ahead: Int32,
-        interval: Int32,
-    ) -> None:  # fmt: skip
-        """Fills the pipeline, and then prefetches into L2. A burst would queue the running kernels'
-        loads behind it, so this keeps to a pace until the input is ready."""
-        stage, ready, due = Int32(0), Int32(0), ptx.clock()
-        while (stage < self.stages) | ((stage < ahead) & (ready == 0)):
-            if (ready != 0) | (ptx.clock() - due >= 0):
-                if stage < self.stages:
-                    self.fetch(base, matrix, first_row, stage, lane)
-                else:
-                    source, size = self.locate(matrix, first_row, stage, lane)
-                    ptx.prefetch_l2(source, size, lane < self.height)
-                stage += 1
-                due += interval
-            else:
-                ptx.asm("nanosleep.u32 32;", [])
-            ready = _completed(base + self.ready)
-
-    def locate(self, matrix: Int64, first_row: Int32, stage: Any, lane: Int32) -> tuple[Int64, Any]:
-        """The address and size of this lane's row of a fill, which stops at the last row."""
-        step, tile = ptx.divide(stage, self.all_tiles)
-        row = cutlass.min(first_row + tile * self.height + lane, self.heads * self.rows - 1)
-        width = self.span
-        if self.columns % self.span:
-            width = cutlass.min(width, self.columns - step * self.span)
-        return matrix + (Int64(row) * self.k + step * self.span) * 2, 2 * width
-
-    def fetch(self, base: Int32, matrix: Int64, first_row: Int32, stage: Any, lane: Int32) -> None:
-        """One warp starts the copies of a stage."""
-        source, size = self.locate(matrix, first_row, stage, lane)
-        slot = ptx.divide(stage, self.stages)[1]
-        full, place = base + self.barriers + 8 * slot, base + slot * self.stage_bytes
-        ptx.barrier_expect(full, size * self.height, lane == 0)
-        ptx.copy_weights(place + lane * self.pitch, source, size, full, lane < self.height)
-
-    @cute.jit
-    def refill(
-        self,
-        base: Int32,
-        matrix: Int64,
-        first_row: Int32,
-        first: Any,
-        count: Any,
-        lane: Int32,
-        warp: Int32,
-    ) -> None:
-        """Replaces `count` finished stages, a warp each."""
-        ptx.fence_refill()
-        cute.arch.sync_threads()
-        if (warp < count) & (first + warp + self.stages < self.total):
-            self.fetch(base, matrix, first_row, first + warp + self.stages, lane)
+    def free(self, stage: Any) -> None:
+        if stage + self.stages < self.total:
+            cute.arch.barrier_arrive(**self.freed(stage))
 
     def chunks(self, step: Any, column: Int32) -> list[tuple[int, Any]]:
         """This lane's vectors of a step: their offsets from `column`, and whether they exist."""
@@ -267,27 +298,31 @@ class Program:
         self, where: Any, step: Any, inputs: list[Int32], sums: list[Float32]
     ) -> list[Float32]:
         """Adds one step's columns to every tile's chains of four sums."""
-        base, matrix, first_row, lane, warp, column, part, release = where
+        base, lane, column, live, part, release = where
         own = base + cutlass.min(lane >> 2, self.height - 1) * self.pitch + 2 * column
-        sums = list(sums)
-        for tile in range(self.all_tiles):
-            stage = step * self.all_tiles + tile
-            ptx.pdl_launch_dependents(release == stage)
-            turn, slot = ptx.divide(stage, self.stages)
-            ptx.barrier_wait(base + self.barriers + 8 * slot, turn)
-            for i, (start, exists) in enumerate(self.chunks(step, column)):
-                weights = ptx.load(own + slot * self.stage_bytes + 2 * start, 4, when=exists)
-                for half in range(2):
-                    at = 4 * (tile * self.chains + (2 * i + half) % self.chains)
-                    x = inputs[4 * i + half : 4 * i + 4 : 2]
-                    sums[at : at + 4] = ptx.mma(weights, x, sums[at : at + 4])
-            count = tile % self.batch + 1
-            first = stage + 1 - count
-            more = (first if isinstance(first, int) else 0) + self.stages < self.total
-            if more and (count == self.batch or tile == self.all_tiles - 1):
-                self.refill(base, matrix, first_row, first, count, lane, warp)
-            if isinstance(step, int) and step == self.steps - 1:
-                self.store_partials(base, lane, part, tile, sums)
+        sums, first = list(sums), step * self.all_tiles
+        for low in range(0, self.all_tiles, self.batch):
+            tiles = range(low, min(low + self.batch, self.all_tiles))
+            ptx.pdl_launch_dependents((release >= first + low) & (release < first + tiles.stop))
+            for tile in tiles:
+                turn, slot = ptx.divide(first + tile, self.stages)
+                ptx.barrier_wait(base + self.barriers + 8 * slot, turn)
+            if low == 0:
+                # An mma takes words 0 and 2, or 1 and 3, in adjacent registers. A select moves
+                # them there once, where the compiler would otherwise copy them for every tile.
+                inputs = [ptx.choose(live, word, 0) for word in inputs]
+            for tile in tiles:
+                stage = own + ptx.divide(first + tile, self.stages)[1] * self.stage_bytes
+                for i, (start, exists) in enumerate(self.chunks(step, column)):
+                    weights = ptx.load(stage + 2 * start, 4, when=exists)
+                    for half in range(2):
+                        at = 4 * (tile * self.chains + (2 * i + half) % self.chains)
+                        x = inputs[4 * i + half : 4 * i + 4 : 2]
+                        sums[at : at + 4] = ptx.mma(weights, x, sums[at : at + 4])
+            for tile in tiles:
+                self.free(first + tile)
+                if isinstance(step, int) and step == self.steps - 1:
+                    self.store_partials(base, lane, part, tile, sums)
         return sums
 
     def store_partials(
@@ -325,6 +360,10 @@ class Program:
                 ptx.store(place, [total], when)
             else:
                 ptx.store_bf16(place, total, when)
+
+
+def _sync_consumers() -> None:
+    cute.arch.barrier(barrier_id=0, number_of_threads=CONSUMERS)
 
 
 def _completed(barrier: Int32) -> Int32:

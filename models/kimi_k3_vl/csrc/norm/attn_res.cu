@@ -60,6 +60,7 @@ __global__ void __launch_bounds__(256, 2) attn_res_kernel(const Arguments a) {
         const Float8 x = rows[i], y = rows[i + 1];
         sums[i / 2] = {x.dot(x), x.dot(query), y.dot(y), y.dot(query)};
       }
+      pdl_launch_dependents();  // Any sooner, the next launch's weights would delay the first rows.
       reduce.sum(sums);
 #pragma unroll
       for (int i = 0; i < kBlocksAtOnce; ++i) {
@@ -71,7 +72,6 @@ __global__ void __launch_bounds__(256, 2) attn_res_kernel(const Arguments a) {
       }
     }
 
-    pdl_launch_dependents();  // Any sooner, the next launch's weights would delay the loads above.
     Float8 total = active ? a.inbox.sum<kPartsAtOnce>(token, column / 8) : Float8{};
     if (a.prefix.data) total.add(prefix);
     const uint4 updated = total.packed();

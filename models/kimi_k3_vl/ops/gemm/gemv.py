@@ -15,7 +15,7 @@ from kimi_k3_vl.ops.core.launch import run, run_cuda
 from kimi_k3_vl.ops.core.op import Cell, Op, RandomInputs, require
 
 MAX_GEMV_SPLITS = 2
-_MAX_GEMV_TILES = 16  # This bounds a block's partial sums to 32 KiB for each split.
+_MAX_GEMV_TILES = 10  # A tile's sums take 8 registers, and more than this many would spill.
 _MAX_GEMM_ROWS = 256  # A block has up to four warpgroups, and a TMA box up to 256 rows.
 
 
@@ -48,6 +48,8 @@ class Gemv(Op):
         Cell("head", tokens=6, rows=10240, k=7168, pushed=10240, fp32=True),
         Cell("a share of the head", tokens=8, rows=10240, k=7168, fp32=True),
         Cell("the narrowest slice", tokens=2, rows=128, k=24, pushed=128),
+        Cell("too many stages", tokens=4, rows=160, k=256, blocks=2, splits=2, pipeline_kib=44),
+        Cell("a long input", tokens=8, rows=72, k=9216, blocks=3),
         Cell("a long input that ends inside a step", tokens=3, rows=100, k=16896),
         Cell("KDA input, tile 16", tokens=9, rows=3208, k=7168, splits=4, l2_kib=128),
         Cell("KDA input, tile 128", tokens=128, rows=3208, k=7168, splits=8, pipeline_kib=208),
@@ -133,6 +135,7 @@ def _gemv_kernel(weight: Tensor, tiling: Tiling, outbox: Outbox | None, fp32: bo
     # vectors, so it needs tiles of 8 rows.
     wanted = min(-(-heads * rows // tiling.blocks), 8 * _MAX_GEMV_TILES)
     shapes = [(-(-wanted // n), n) for n in ([8] if outbox or heads > 1 else range(4, 9))]
+    shapes = [shape for shape in shapes if shape[0] <= _MAX_GEMV_TILES]
     tiles, height = min(shapes, key=lambda shape: (shape[0] * shape[1], shape[0]))
     if heads > 1:  # A block must not straddle two heads.
         tiles = math.gcd(rows // height, 1 << (tiles - 1).bit_length())

@@ -2,7 +2,7 @@
 # `kimi-k3 tune --write` rewrites this file, and docs/tuning.md describes the fields.
 sm_90:
   kda_in:
-    8: {blocks: 115, pipeline_kib: 116, l2_kib: 160, release_percent: 60}
+    8: {pipeline_kib: 150, l2_kib: 160, pace: 20, release_percent: 30}
     16: {blocks: 115, splits: 2, pipeline_kib: 108, l2_kib: 160, release_percent: 60}
     32: {splits: 2, pipeline_kib: 108, l2_kib: 160, release_percent: 60}
     64: {splits: 4, pipeline_kib: 108, l2_kib: 320, release_percent: 60}
@@ -31,7 +31,7 @@ sm_90:
   dense_out:
     8: {}
   moe_front:
-    8: {splits: 2, pipeline_kib: 116, release_percent: 60}
+    8: {splits: 2, pipeline_kib: 116}
     16: {splits: 8, pipeline_kib: 200, l2_kib: 128}
     64: {blocks: 115, splits: 8, pipeline_kib: 150, l2_kib: 128, pace: 24}
     128: {blocks: 115, splits: 4, pipeline_kib: 150, l2_kib: 128, pace: 24, release_percent: 60}

@@ -2,7 +2,7 @@
 # `kimi-k3 tune --write` rewrites this file, and docs/tuning.md describes the fields.
 sm_90:
   kda_in:
-    8: {splits: 2, pipeline_kib: 116, l2_kib: 160, release_percent: 60}
+    8: {pipeline_kib: 116, l2_kib: 160, release_percent: 60}
     16: {blocks: 123, pipeline_kib: 116, l2_kib: 160, pace: 8, release_percent: 60}
     32: {splits: 2, pipeline_kib: 150, l2_kib: 320, pace: 8, release_percent: 60}
     64: {splits: 2, pipeline_kib: 150, l2_kib: 320, release_percent: 90}
