@@ -24,7 +24,7 @@ LAYOUTS = {
     "tp16_moetp4ep4": ("tp4ep4", 1),
     "tp16_moetp16ep1": ("tp16ep1", 1),
 }
-_DECODE = "1x1,8x1,16x1,32x1,64x1,1x8,4x8,16x1@65536,4x8@65536"
+_DECODE = "1x1,8x1,16x1,32x1,64x1,1x8,4x8,1x1@131072,16x1@65536,4x8@65536"
 _PREFILL = "1x512,1x8192,1x2048@65536,1x8192@131072"
 # The two TP16 targets differ only in their experts, so the second takes fewer steps.
 STEPS = {
