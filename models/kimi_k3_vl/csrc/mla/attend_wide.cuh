@@ -19,8 +19,9 @@ constexpr int kSlabs = kCacheRow / kSlabColumns;
 constexpr int kLoader = 2 * kWarpgroup;  // This thread copies a page's first part.
 // Of the 36 products over a query's columns, this many have their operand in registers.
 constexpr int kSteps = kCacheRow / 16, kHeld = 31;
-// Each stage has its own named barrier, from `kWeightsReady` on.
-enum Barrier { kScorers = 1, kSummed, kQueriesRead, kFinished, kWeightsReady };
+// Each stage has two named barriers of its own. At one the scorers hand it to the summers, and at
+// the other they get it back.
+enum Barrier { kScorers = 1, kSummed, kQueriesRead, kFinished, kWeightsReady, kReturned = 8 };
 
 struct Arguments {
   CUtensorMap slabs;  // Only a bf16 pool is read through this.
@@ -38,10 +39,9 @@ struct Shared {
     float inverse_sums[kRows];  // These are written after the last page.
   };
   float factors[kStages][kRows];
-  MBarrier landed[kStages], dequantized[kStages];
+  MBarrier landed[kStages];
 
   __device__ e4m3* raw(int page) { return stages[2][0] + page % 2 * kPageTokens * kCacheRow; }
-  __device__ MBarrier& ready(int stage) { return kFp8 ? dequantized[stage] : landed[stage]; }
 };
 
 // A page is made of one page of the pool for each rank that shares the cache. Those parts are dealt
@@ -89,8 +89,8 @@ __device__ inline void dequantize_page(Shared<e4m3>& shared, int page) {
     store16(place + slab * kBoxBytes + 32 * kSlabRowBytes, lower);
   }
   fence_refill();
+  barrier_arrive(kReturned + page % 2, kThreads);
   barrier_sync(kSummed, kSummers);
-  if (thread == 0) shared.dequantized[page % 2].expect(0);
 }
 
 __device__ inline bool has_completed(MBarrier& barrier, int phase) {
@@ -127,7 +127,8 @@ __device__ inline void score(const AttendArguments& a, const Split& split,
     const int stage = page % kStages;
     const auto keys = Slabs<kBoxBytes>::at(shared.stages[stage]);
     float4 scores[kPageTokens / 8];
-    shared.ready(stage).wait(page / kStages);
+    if (shared.kFp8 || page >= kStages) barrier_sync(kReturned + stage, kThreads);
+    if (!shared.kFp8) shared.landed[stage].wait(page / kStages);
     Mma::begin();
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) Mma::multiply(scores, queries[k], keys.step(k), k > 0);
@@ -162,7 +163,7 @@ __device__ inline void score(const AttendArguments& a, const Split& split,
     // the tensor cores busy during the next softmax.
     const int next = page + 1;
     const bool withhold = !shared.kFp8 && next < split.pages &&
-                          has_completed(shared.ready(next % kStages), next / kStages);
+                          has_completed(shared.landed[next % kStages], next / kStages);
     withheld = withhold ? kWeightsReady + stage : 0;
     if (!withhold) barrier_arrive(kWeightsReady + stage, kThreads);
   }
@@ -242,6 +243,7 @@ __device__ inline void sum(const Arguments& arguments, const Split& split, Share
     Mma::commit();
     Mma::wait();
     pin_all(sums[0]), pin_all(sums[1]);
+    if (!shared.kFp8 && page + kStages < split.pages) barrier_arrive(kReturned + stage, kThreads);
     barrier_sync(kSummed, kSummers);
     fill(page + kStages, upcoming);
   }
@@ -264,7 +266,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int indices[] = {locate(a, split, 0), locate(a, split, 1), locate(a, split, 2)};
   const int old_pages = (split.remaining() - split.tokens) / kPageTokens;
   if (threadIdx.x == kLoader) {
-    for (int i = 0; i < shared.kStages; ++i) shared.landed[i].init(), shared.dequantized[i].init();
+    for (int i = 0; i < shared.kStages; ++i) shared.landed[i].init();
   }
   __syncthreads();
   for (int page = 0; page < 2; ++page) {
