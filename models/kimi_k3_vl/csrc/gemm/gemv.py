@@ -157,21 +157,24 @@ class Program:
             ptx.barrier_expect(base + self.summed, size, (warp == 0) & (lane == 0))
             cute.arch.cluster_arrive_relaxed()
         peers = ptx.peer_offsets(offsets, self.peers, WARPS, warp)
+        matrix = ptx.address(weight, 0, 0, member * self.columns)
+        cluster_row = first_row - member * self.own
         if warp == self.producer:
-            matrix = ptx.address(weight, 0, 0, member * self.columns)
-            self.produce(base, matrix, first_row - member * self.own, ahead, interval)
+            self.fetch_ahead(base, matrix, cluster_row, ahead, interval)
         if cutlass.const_expr(self.splits > 1):
             cute.arch.cluster_wait()
         if warp < WARPS:
             self.consume(base, x, first_row, member, lane, warp, release)
             self.write(base, out, outbox, peers, x.shape[0], first_row, lane, warp)
+        else:
+            self.refill(base, matrix, cluster_row)
 
     @cute.jit
-    def produce(
+    def fetch_ahead(
         self, base: Int32, matrix: Int64, first_row: Int32, ahead: Int32, interval: Int32
     ) -> None:
-        """Fills the pipeline, prefetches into L2, and then refills. A burst would queue the running
-        kernels' loads behind it, so this keeps to a pace until the input is ready."""
+        """Fills the pipeline, and then prefetches into L2. A burst would queue the running kernels'
+        loads behind it, so this keeps to a pace until the input is ready."""
         stage, ready, due = Int32(0), Int32(0), ptx.clock()
         while (stage < self.stages) | ((stage < ahead) & (ready == 0)):
             if cute.arch.vote_any_sync((ready != 0) | (ptx.clock() - due >= 0)):
@@ -184,10 +187,13 @@ class Program:
             else:
                 ptx.asm("nanosleep.u32 32;", [])
             ready = Int32(cute.arch.vote_any_sync(_completed(base + self.ready) != 0))
-        for refill in cutlass.range(self.stages, self.total, unroll=1):
-            cute.arch.barrier(**self.freed(refill))
+
+    @cute.jit
+    def refill(self, base: Int32, matrix: Int64, first_row: Int32) -> None:
+        for stage in cutlass.range(self.stages, self.total, unroll=1):
+            cute.arch.barrier(**self.freed(stage))
             ptx.fence_refill()
-            self.fetch(base, matrix, first_row, refill)
+            self.fetch(base, matrix, first_row, stage)
 
     def freed(self, stage: Any) -> dict[str, Any]:
         """The hardware barrier at which the producer waits until a stage's slot has been read."""
