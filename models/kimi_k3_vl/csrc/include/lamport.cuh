@@ -93,7 +93,7 @@ struct Inbox {
   __device__ Float8 sum(int token, int vector) const {
     if (ranks() == 1) return read(token, 0, vector);
     const uint4* place = parts.at(token, 0, vector);
-    pdl_wait();  // Spinning on this many words would slow this rank's own push.
+    await_pushes(token, vector);
     Float8 total;
     int left = ranks();
     add_batches<kBatch>(total, place, left);
@@ -132,6 +132,17 @@ struct Inbox {
                  : "l"(place)
                  : "memory");
     return v;
+  }
+
+  // Spinning on every part would slow this rank's own push. With a few tokens, every eighth lane
+  // spins on one part, so that the first rows are summed while the predecessor pushes the rest.
+  // Otherwise it is quicker to await the predecessor's end.
+  __device__ void await_pushes(int token, int vector) const {
+    constexpr int kMostSpinningTokens = 12;
+    if (tokens() == 1 || tokens() > kMostSpinningTokens) return pdl_wait();
+    const unsigned lanes = __activemask();
+    if (threadIdx.x % 8 == 0) read(token, ranks() - 1, vector);
+    __syncwarp(lanes);
   }
 
   // Adds as many whole batches of parts as are `left`. Predicated loads would spill registers.
