@@ -212,6 +212,19 @@ def test_a_body_with_a_byte_order_mark_and_nulls_is_read(client, encoding):
     assert response.json()["choices"][0]["token_ids"] == GREEDY[:1]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("padding", [0, 5 << 20], ids=["small", "large"])
+def test_an_integer_has_at_most_400_digits_in_a_body_of_any_size(client, encoding, padding):
+    def post(value):
+        text = f'{{"prompt": [1], "max_tokens": 1, "unknown": {value}{" " * padding}}}'
+        return client.post("/v1/completions", content=text.encode(encoding))
+
+    digits = "1234567890" * 40
+    assert post(digits).status_code == post(f'"{digits}1"').status_code == 200
+    refused = post(f"{digits}1")
+    assert refused.status_code == 400 and "400 digits" in refused.json()["error"]["message"]
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_client_that_leaves_frees_its_request(client, engine, monkeypatch, streamed):
     added, aborted = threading.Event(), threading.Event()
