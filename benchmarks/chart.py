@@ -1,6 +1,6 @@
 """The headline chart, from the results of versus.py. Needs matplotlib.
 
-python benchmarks/chart.py results.json docs/decode.svg
+python benchmarks/chart.py results.json docs/steps.svg
 """
 
 import argparse
@@ -10,28 +10,32 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 STEPS = {
-    "1x1": "1 request",
-    "2x1": "2 requests",
-    "4x1": "4 requests",
-    "8x1": "8 requests",
-    "64x1": "64 requests",
-    "1x1@131072": "1 request, 131,072 tokens",
+    "1x1": "decode, 1 request",
+    "8x1": "decode, 8 requests",
+    "64x1": "decode, 64 requests",
+    "16x1@65536": "decode, 16 requests of 64K",
+    "4x8@65536": "verify drafts, 4 requests of 64K",
+    "1x2048@65536": "append 2,048 tokens, to 64K",
+    "1x8192": "prefill 8,192 tokens",
+    "1x8192@131072": "append 8,192 tokens, to 128K",
 }
 
 
 def draw(axes: plt.Axes, rows: list[dict]) -> None:
-    places, peer = range(len(rows)), [row["peer"]["ms"] for row in rows]
-    ours, floors = ([row[key] for row in rows] for key in ("ms", "floor_ms"))
+    """The steps' times differ a hundredfold, so each is drawn as a share of the peer's."""
+    places, times = range(len(rows)), [(row["ms"], row["peer"]["ms"]) for row in rows]
     upper, lower = ([place + shift for place in places] for shift in (-0.2, 0.2))
-    bars = axes.barh(upper, peer, 0.4, color="#b4b9c2", label="vLLM's Hopper kernels")
-    axes.bar_label(bars, fmt="%.1f", padding=3)
-    bars = axes.barh(lower, ours, 0.4, color="#2563c9", label="this project")
-    labels = [f"{a:.1f}  ({b / a:.1f}×)" for a, b in zip(ours, peer, strict=True)]
+    bars = axes.barh(upper, 1, 0.4, color="#b4b9c2", label="vLLM's Hopper kernels")
+    axes.bar_label(bars, [f"{peer:.1f} ms" for _, peer in times], padding=3)
+    shares = [ours / peer for ours, peer in times]
+    bars = axes.barh(lower, shares, 0.4, color="#2563c9", label="this project")
+    labels = [f"{ours:.1f} ms  ({peer / ours:.1f}×)" for ours, peer in times]
     axes.bar_label(bars, labels, padding=3, weight="bold")
-    axes.plot(floors, lower, "|", color="#f5a623", mew=2, ms=11, label="memory floor")
     axes.set_yticks(places, [STEPS[row["label"]] for row in rows])
-    axes.set(title=rows[0]["target"], xlabel="ms a decode step", xmargin=0.2)
-    axes.spines[["top", "right"]].set_visible(False)
+    axes.set(xticks=[], xlim=(0, 1.15))
+    axes.set_title(rows[0]["target"], loc="left")
+    axes.invert_yaxis()
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def main() -> None:
@@ -40,15 +44,17 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
     rows = [row for row in json.loads(args.results.read_text()) if row["label"] in STEPS]
-    targets = list(dict.fromkeys(row["target"] for row in rows))
+    targets = dict.fromkeys(row["target"] for row in rows)
+    groups = [[row for row in rows if row["target"] == target] for target in targets]
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
-    figure = plt.figure(figsize=(4.5 * len(targets), 3.4), layout="constrained")
-    (panels,) = figure.subplots(1, len(targets), sharex=True, sharey=True, squeeze=False)
-    for axes, target in zip(panels, targets, strict=True):
-        draw(axes, [row for row in rows if row["target"] == target])
-    panels[0].invert_yaxis()
-    panels[-1].legend(frameon=False)
-    figure.suptitle(f"One rank of 16 on an {rows[0]['gpu']}: random weights, exchanges in loopback")
+    figure = plt.figure(figsize=(8, 1.2 + 0.45 * len(rows)), layout="constrained")
+    heights = list(map(len, groups))
+    panels = figure.subplots(len(groups), height_ratios=heights, squeeze=False)[:, 0]
+    for axes, group in zip(panels, groups, strict=True):
+        draw(axes, group)
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle(f"A step of one rank on an {rows[0]['gpu']}: random weights, no link latency")
     figure.savefig(args.picture, metadata={"Date": None})
 
 
