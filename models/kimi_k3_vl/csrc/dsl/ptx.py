@@ -121,6 +121,12 @@ def divide(n: Any, by: Any) -> tuple[Any, Any]:
     return quotient, n - quotient * by
 
 
+def own_run(total: Int32, block: Int32, blocks: Int32) -> tuple[Int32, Int32]:
+    """The start and the length of a block's run, when `total` items are cut into even runs."""
+    each, extra = divide(total, blocks)
+    return each * block + cutlass.min(block, extra), each + Int32(block < extra)
+
+
 def lane_and_warp() -> tuple[Int32, Int32]:
     warp, lane = divide(cute.arch.thread_idx()[0], 32)
     return lane, cute.arch.make_warp_uniform(warp)

@@ -68,14 +68,15 @@ class Program:
         # The block's work is `total` fills, tile by tile and step by step, of `stages` slots.
         self.total = self.all_tiles * self.steps
         self.stages = max(1, min(self.total, self.pipeline_bytes // self.stage_bytes))
-        if self.stages < self.total:
+        refills = self.stages < self.total
+        if refills:
             self.stages = min(self.stages, _MAX_REFILLED_STAGES)
         # A producer that only fills the pipeline is done in time to be a consumer too.
-        self.producer = WARPS if self.stages < self.total else WARPS - 1
+        self.producer = WARPS if refills else WARPS - 1
         self.threads = 32 * (self.producer + 1)
         # The consumers await `batch` stages together, so that those tiles' products overlap. A
         # refilled pipeline must keep most of its stages in flight meanwhile.
-        self.batch = max(1, self.stages // 4) if self.stages < self.total else self.all_tiles
+        self.batch = max(1, self.stages // 4) if refills else self.all_tiles
 
     def plan_registers(self) -> None:
         # A load of the input queues behind the weights' copies, so it starts `window` steps early.

@@ -157,9 +157,8 @@ class Program:
         if self.peers:
             items = (groups * self.pieces - warp + self.warps - 1) // self.warps
             return block, ptx.choose(block < self.tiles, items, 0)
-        each, extra = ptx.divide(groups * self.tiles, blocks)
-        tiles = (each + Int32(block < extra) - warp + self.warps - 1) // self.warps
-        return each * block + cutlass.min(block, extra), tiles * self.pieces
+        first, tiles = ptx.own_run(groups * self.tiles, block, blocks)
+        return first, (tiles - warp + self.warps - 1) // self.warps * self.pieces
 
     def locate(self, n: Int32, warp: Int32, first: Int32) -> tuple[Int32, Int32, Int32]:
         """The group, the tile, and the piece of the tile's columns that are this warp's item n."""

@@ -85,10 +85,8 @@ class Program:
         ptx.touch(ptx.address(experts, 8 * lane), (warp == 0) & (8 * lane < experts.shape[0]))
         ptx.touch(ptx.address(pairs, thread), (warp < 4) & (thread < pairs.shape[0]))
         block = cute.arch.block_idx()[0]
-        each, extra = ptx.divide(
-            cute.arch.shuffle_sync(head, 0) * self.tiles, cute.arch.grid_dim()[0]
-        )
-        begin, count = each * block + cutlass.min(block, extra), each + Int32(block < extra)
+        total = cute.arch.shuffle_sync(head, 0) * self.tiles
+        begin, count = ptx.own_run(total, block, cute.arch.grid_dim()[0])
 
         if warp >= self.warps:
             first = warp - self.warps
