@@ -12,7 +12,7 @@ from kimi_k3_vl.config.deployment import Deployment, Mapping
 from kimi_k3_vl.config.model import ModelConfig
 from kimi_k3_vl.ops.core.launch import arch_of
 from kimi_k3_vl.ops.core.op import interposed
-from kimi_k3_vl.ops.moe.select_experts import select_experts
+from kimi_k3_vl.ops.moe.select_experts import Routing, select_experts
 from kimi_k3_vl.runner.scheduler.output import ScheduledRequest, SchedulerOutput
 from kimi_k3_vl.weights.synthetic import SyntheticWeights
 from tests import oracle
@@ -54,7 +54,7 @@ def run_target(name, device):
 
     def record(op, args, kwargs):
         result = op.launch(*args, **kwargs)
-        if op is select_experts:
+        if isinstance(result, Routing):
             chosen.append(result.ids)
         return result
 

@@ -95,7 +95,7 @@ def _moved(op: Op, given: dict[str, Any], result: Any) -> int:
         if name == "prefetch":  # The next op is charged for what it reads.
             return 0
         if isinstance(value, Experts):
-            routing = given["routing"]
+            routing = given.get("routing", result)
             used = sum(expert in routing.local for expert in routing.ids.unique().tolist())
             return used * (value.gate_up[0].nbytes + value.down[0].nbytes)
         if isinstance(value, KdaCache):

@@ -28,6 +28,7 @@ from kimi_k3_vl.ops.core.check import checked_call, tensors_in
 from kimi_k3_vl.ops.core.launch import recording
 from kimi_k3_vl.ops.core.op import Op, interposed
 from kimi_k3_vl.ops.kda.kda_verify import MAX_ROWS
+from kimi_k3_vl.ops.moe.select_experts import Routing
 from kimi_k3_vl.runner.executor.graphs import Graphs
 from kimi_k3_vl.runner.executor.inputs import Inputs
 from kimi_k3_vl.runner.executor.piecewise import PiecewiseGraph
@@ -175,7 +176,7 @@ class RankBench:
             form = op.name, *(x.shape for x in tensors)
             result = op.run(*args, **kwargs) if form in checked else checked_call(op, args, kwargs)
             checked.add(form)
-            if op.name == "select_experts":
+            if isinstance(result, Routing):
                 experts.append(sum(e in result.local for e in result.ids.unique().tolist()))
             return result
 

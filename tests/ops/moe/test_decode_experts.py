@@ -7,6 +7,7 @@ from kimi_k3_vl.ops.comm.lamport import SENTINEL
 from kimi_k3_vl.ops.core.op import RandomInputs
 from kimi_k3_vl.ops.moe.experts import experts
 from kimi_k3_vl.ops.moe.select_experts import select_experts
+from kimi_k3_vl.ops.moe.token_experts import token_experts
 
 pytestmark = pytest.mark.gpu
 
@@ -23,6 +24,19 @@ def test_the_router_leaves_its_inbox_and_counters_ready_for_the_next_step(draw, 
     select_experts(**given)
     assert (given["inbox"].parts.view(torch.int32) == SENTINEL).all()
     assert not given["router"].arrivals.any()
+
+
+def test_a_single_token_gives_the_same_bits_when_its_inbox_is_filled_again(draw):
+    given = token_experts.example(draw, width=192, experts=64, local=range(16, 48))
+    parts, row = given["inbox"].parts, given["outbox"].rows[0][0]
+    sent = parts.clone()
+    token_experts(**given)
+    first = row.clone()
+    assert not given["router"].arrivals.any()
+    parts.copy_(sent)
+    row.zero_()
+    token_experts(**given)
+    assert first.any() and torch.equal(row, first)
 
 
 def test_a_token_that_is_not_a_number_changes_no_bit_of_the_others(draw):

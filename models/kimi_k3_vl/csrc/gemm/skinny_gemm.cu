@@ -27,18 +27,6 @@ struct Arguments {
   bool fp32, scatter;
 };
 
-// Keeps a value in a register. Otherwise the compiler derives it again wherever it is used, which
-// lengthens the loops and the path from the input's arrival to the push.
-template <class T>
-__device__ inline T kept(T x) {
-  if constexpr (sizeof(T) == 8) {
-    asm volatile("" : "+l"(x));
-  } else {
-    asm volatile("" : "+r"(x));
-  }
-  return x;
-}
-
 // One block's columns, on their way through shared memory. All stages of weights come first, and
 // then all stages of input. Addresses are in the shared window.
 template <int kTokens>

@@ -33,6 +33,10 @@ struct MBarrier {
         : "memory");
   }
 
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   __device__ void wait(int phase) {
     asm volatile(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -61,6 +65,16 @@ struct MBarrier {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
             "r"(shared_address(place)),
+        "l"(source), "r"(bytes), "r"(shared_address(this))
+        : "memory");
+  }
+
+  // Weights are read once, so this marks them evict-first in L2.
+  __device__ void bulk_load_once(void* place, const void* source, int bytes) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(place)),
         "l"(source), "r"(bytes), "r"(shared_address(this))
         : "memory");
   }

@@ -116,6 +116,18 @@ __device__ inline void pdl_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// Keeps a value in a register. Otherwise the compiler derives it again wherever it is used, which
+// lengthens the loops and the path from the input's arrival to the push.
+template <class T>
+__device__ inline T kept(T x) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(x));
+  } else {
+    asm volatile("" : "+r"(x));
+  }
+  return x;
+}
+
 // It is volatile, so that the compiler keeps a load on its side of `pdl_wait`.
 __device__ inline uint4 load16(const void* place) {
   uint4 v;

@@ -29,6 +29,10 @@ __device__ inline void store_relaxed(uint4* place, uint4 v) {
                : "memory");
 }
 
+__device__ inline void store_sentinel(uint4* place) {
+  store_relaxed(place, {kSentinel, kSentinel, kSentinel, kSentinel});
+}
+
 // Data that equals the sentinel is a negative zero, and is sent as zero.
 __device__ inline uint4 sendable(uint4 v) {
   auto word = [](uint32_t x) { return x == kSentinel ? 0 : x; };
@@ -73,18 +77,36 @@ struct Inbox {
     pdl_launch_dependents();
   }
 
-  __device__ uint4 read(int token, int rank, int vector) const {
-    const uint4* place = parts.at(token, rank, vector);
+  // Loads a vector once, whether or not it has arrived.
+  __device__ static uint4 load(const uint4* place) {
+    uint4 v;
+    asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(place)
+                 : "memory");
+    return v;
+  }
+
+  __device__ bool pending(uint4 v) const {
+    return (timeout_ms != 0) &
+           ((v.x == kSentinel) | (v.y == kSentinel) | (v.z == kSentinel) | (v.w == kSentinel));
+  }
+
+  // Spins until a vector has arrived.
+  __device__ uint4 read(const uint4* place) const {
     uint4 v = load(place);
 #pragma unroll 1
     for (Deadline deadline{timeout_ms}; pending(v); deadline.check()) v = load(place);
     return v;
   }
 
+  __device__ uint4 read(int token, int rank, int vector) const {
+    return read(parts.at(token, rank, vector));
+  }
+
   __device__ uint4 take(int token, int rank, int vector) const {
     const uint4 v = read(token, rank, vector);
-    if (timeout_ms)
-      store_relaxed(parts.at(token, rank, vector), {kSentinel, kSentinel, kSentinel, kSentinel});
+    if (timeout_ms) store_sentinel(parts.at(token, rank, vector));
     return v;
   }
 
@@ -106,7 +128,7 @@ struct Inbox {
     uint4* place = parts.at(token, 0, vector);
 #pragma unroll 4
     for (int left = timeout_ms ? ranks() : 0; left; --left, place += parts.stride[1]) {
-      store_relaxed(place, {kSentinel, kSentinel, kSentinel, kSentinel});
+      store_sentinel(place);
     }
   }
 
@@ -124,15 +146,6 @@ struct Inbox {
       assert(every_rank_pushed_in_time);
     }
   };
-
-  __device__ static uint4 load(const uint4* place) {
-    uint4 v;
-    asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(place)
-                 : "memory");
-    return v;
-  }
 
   // Spinning on every part would slow this rank's own push. With a few tokens, every eighth lane
   // spins on one part, so that the first rows are summed while the predecessor pushes the rest.
@@ -167,10 +180,5 @@ struct Inbox {
       for (const uint4& v : batch) total.add(v);
       left -= kBatch;
     }
-  }
-
-  __device__ bool pending(uint4 v) const {
-    return (timeout_ms != 0) &
-           ((v.x == kSentinel) | (v.y == kSentinel) | (v.z == kSentinel) | (v.w == kSentinel));
   }
 };

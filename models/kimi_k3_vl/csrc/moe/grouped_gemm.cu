@@ -8,13 +8,14 @@
 // instruction's A operand and the pairs its N side, so an expert with 18 pairs pays for 24.
 #include "interleave.cuh"
 #include "mma.cuh"
+#include "mxfp4.cuh"
 #include "pipeline.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
 
 // A consumer has 152 registers, of which the sums take one for each pair. The stages fill 198 KiB.
 constexpr int kWarps = 12, kLoaders = 128, kThreads = 32 * kWarps + kLoaders;
-constexpr int kStages = 8, kPairs = 96, kUnitBytes = 544;
+constexpr int kStages = 8, kPairs = 96;
 
 struct Arguments {
   CUtensorMap tensor_map;  // Its box is one stage of `weights`.
@@ -23,9 +24,7 @@ struct Arguments {
   View<int, 2> runs, pairs;
   int pairs_a_row;
   Situ situ;
-  // Multiplying by factors that the compiler cannot see moves left shifts from the busy logic unit
-  // to the multiplier.
-  uint32_t shift4 = 1 << 4, shift6 = 1 << 6, shift7 = 1 << 7;
+  Decoder decoder;
 };
 
 // A warp has 32 rows: for gate and up, a unit of each of two tiles; for down, two units of one.
@@ -101,37 +100,23 @@ __device__ void load(const Arguments& a, Shared& shared, const Item& item, unsig
   }
 }
 
-// This is a lane's part of a unit of `ops/moe/mxfp4.py`.
-struct Unit {
-  uint4 codes;
-  uint32_t scales;
-
-  __device__ Unit(const uint8_t* place)
-      : codes(reinterpret_cast<const uint4*>(place)[threadIdx.x % 32]),
-        scales(reinterpret_cast<const uint32_t*>(place + 512)[threadIdx.x % 32 / 4]) {}
-};
-
-// Dequantizes one fragment of a unit, 16 rows by a block of 32, into two A operands. The masks of
-// `dsl/mxfp4.py` give a code times 2^-126, and adding 100 (0x64) to each E8M0 byte makes the scale
-// 2^100 too large. What is left is `kPostscale`.
+// Dequantizes one fragment of a unit, 16 rows by a block of 32, into two A operands. Adding 100
+// (0x64) to each E8M0 byte prescales it.
 __device__ void decode(const Arguments& a, const Unit& unit, int fragment, uint4 (&operands)[2]) {
   const uint2 codes =
       fragment ? uint2{unit.codes.z, unit.codes.w} : uint2{unit.codes.x, unit.codes.y};
   const uint32_t scales = unit.scales + 0x64646464;
   auto scaled = [&](uint32_t pair, int lower) {
     // Both fragments' scales share a word, since the product can take either half for free.
-    const uint32_t both = (lower ? scales >> 1 : scales * a.shift7) & 0x7f807f80;
+    const uint32_t both = (lower ? scales >> 1 : scales * a.decoder.shift7) & 0x7f807f80;
     const auto halves = reinterpret_cast<const __nv_bfloat162&>(both);
     const auto scale = fragment ? __high2bfloat162(halves) : __low2bfloat162(halves);
     asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(reinterpret_cast<const uint32_t&>(scale)));
     return pair;
   };
   for (int i = 0; i < 2; ++i) {
-    constexpr uint32_t kMask = 0x81c081c0;
-    const uint32_t w = i ? codes.y : codes.x;
-    operands[i] = {scaled(w & kMask, 0), scaled(w * a.shift4 & kMask, 1),
-                   scaled(__funnelshift_l(w, w, 10) & kMask, 0),
-                   scaled(w * a.shift6 & 0x80c080c0 | w >> 2 & 0x01000100, 1)};
+    const uint4 v = a.decoder(i ? codes.y : codes.x);
+    operands[i] = {scaled(v.x, 0), scaled(v.y, 1), scaled(v.z, 0), scaled(v.w, 1)};
   }
 }
 

@@ -1,5 +1,6 @@
 // Adds up a token's weighted outputs from its local experts, in the order of its choices.
 #include "interleave.cuh"
+#include "mxfp4.cuh"
 
 struct Arguments {
   View<bf16, 3> each;

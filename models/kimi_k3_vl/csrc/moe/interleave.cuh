@@ -22,9 +22,6 @@ __device__ inline uint4 interleaved(uint4 v) {
   return v;
 }
 
-// The weights are decoded this much too small, which leaves room for scales up to 2^27.
-constexpr float kPostscale = 1 << 26;
-
 // Gives a thread to each 16 bytes of a row, with the tokens along x.
 inline Grid row_grid(int tokens, int width) {
   REQUIRE(width % 32 == 0) << "a row must be whole blocks of 32";

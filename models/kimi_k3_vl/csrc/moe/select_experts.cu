@@ -8,41 +8,22 @@
 // blocks (token, 1 to `choosers` - 1) repeat the choice on other SMs, and all prefetch the chosen
 // weights into L2. The remaining blocks gather the token's latent.
 #include "cluster.cuh"
-#include "expert_groups.cuh"
-#include "lamport.cuh"
+#include "selection.cuh"
 
 constexpr int kMaxCluster = 16;
 
-struct Arguments {
-  Inbox inbox;
-  View<float, 1> bias;
-  float scale;
-  int latent_vectors;     // These come before the logits in each rank's part.
-  const int* real_rows;   // Later rows are padding. If it is null, all rows are real.
-  View<int, 1> arrivals;  // It counts the finished tokens, and then each token's readers.
-  View<bf16, 2> latent;
-  View<int, 2> ids;
-  View<float, 2> weights;
-  Groups groups;
+struct Arguments : Selection {
   View<uint8_t, 2> gate_up;
   int choosers, prefetch_bytes;  // The second is for each block.
-
-  __device__ int top_k() const { return ids.size[1]; }
-  __device__ bool is_padding(int token) const { return real_rows && token >= *real_rows; }
-
-  // The rank whose part holds a vector of the logits, and its place in that part.
-  __device__ int2 find_logits(int vector) const {
-    const int each = inbox.vectors() - latent_vectors;
-    return {vector / each, latent_vectors + vector % each};
-  }
 };
 
 __device__ void gather_latent(const Arguments& a, int token) {
   const int vector = (blockIdx.y - a.choosers) * kThreads + threadIdx.x;
   a.inbox.open();
   if (4 * vector >= a.latent.size[1]) return;
-  const float4 v =
-      as_floats(a.inbox.take(token, vector / a.latent_vectors, vector % a.latent_vectors));
+  uint4* place = a.latent_at(token, vector);
+  const float4 v = as_floats(a.inbox.read(place));
+  if (a.inbox.timeout_ms) store_sentinel(place);
   pdl_wait();
   *reinterpret_cast<uint2*>(a.latent.at(token, 4 * vector)) = {pack_bf16(v.x, v.y),
                                                                pack_bf16(v.z, v.w)};
@@ -61,9 +42,7 @@ __device__ void prefetch(const Arguments& a, const int* chosen) {
 // One warp puts the sentinel back in a token's logits.
 __device__ void reset_logits(const Arguments& a, int token) {
   for (int vector = threadIdx.x % 32; 4 * vector < a.bias.size[0]; vector += 32) {
-    const int2 place = a.find_logits(vector);
-    store_relaxed(a.inbox.parts.at(token, place.x, place.y),
-                  {kSentinel, kSentinel, kSentinel, kSentinel});
+    store_sentinel(a.logits_at(token, vector));
   }
 }
 
@@ -120,20 +99,18 @@ __global__ void __launch_bounds__(kThreads) select_experts_kernel(const Argument
   }
   grouping.clear();
   TopK<kThreads> top(choice, a.bias);
-  const int2 place = a.find_logits(top.vector(0));
+  const uint4* logits = kept(a.logits_at(token, top.vector(0)));
   a.inbox.open();
   // A whole block that spun would slow the pushes that it waits for, so one thread spins first.
-  if (threadIdx.x == 0) a.inbox.read(token, place.x, place.y);
+  if (threadIdx.x == 0) a.inbox.read(logits);
   __syncthreads();
-  top.score({top.holds(0) ? a.inbox.read(token, place.x, place.y) : uint4{}});
+  top.score({top.holds(0) ? a.inbox.read(logits) : uint4{}});
 
-  // The first warps group the pairs, so the last two take the other jobs. Only the last block to
-  // read a token's logits may reset them.
+  // The first warps group the pairs, so the last two take the other jobs.
   constexpr int kWriter = kThreads / 32 - 1, kPrefetcher = kWriter - 1;
   unsigned earlier_readers = 0;
   if (threadIdx.x == 32 * kPrefetcher && a.inbox.timeout_ms && a.choosers > 1) {
-    earlier_readers =
-        atomicInc(reinterpret_cast<unsigned*>(a.arrivals.at(1 + token)), a.choosers - 1);
+    earlier_readers = a.earlier_readers(token, a.choosers);
   }
   top.choose(a.top_k(), padding);
   if (warp == kPrefetcher) prefetch(a, choice.chosen);
@@ -165,8 +142,7 @@ __global__ void __launch_bounds__(kThreads) select_experts_kernel(const Argument
   uint4 logits[top.kVectors] = {};
 #pragma unroll
   for (int i = 0; i < top.kVectors; ++i) {
-    const int2 place = a.find_logits(top.vector(i));
-    if (top.holds(i)) logits[i] = load16(a.inbox.parts.at(token, place.x, place.y));
+    if (top.holds(i)) logits[i] = load16(a.logits_at(token, top.vector(i)));
   }
   const bool padding = a.is_padding(token);
   top.score(logits);
@@ -182,43 +158,24 @@ void select_experts(TensorView parts, int timeout_ms, TensorView bias, double sc
                     MaybeTensor latent, TensorView ids, TensorView weights,
                     TensorView group_experts, TensorView group_pairs, MaybeTensor gate_up,
                     int blocks, int prefetch_bytes, bool pdl) {
-  const int tokens = ids.size(0), top_k = ids.size(1), experts = bias.size(0);
-  const int width = latent.has_value() ? latent.value().size(1) : 0, ranks = parts.size(1);
-  const int latent_share = 8 * ceil_div(width, 8 * ranks),
-            router_share = 8 * ceil_div(experts, 8 * ranks);
-  const int groups = group_pairs.size(0);
+  const int tokens = ids.size(0), groups = group_pairs.size(0);
   const int choosers = gate_up.has_value() ? std::max(1, blocks / tokens) : 1;
-  REQUIRE(experts <= kMaxExperts && top_k <= std::min(experts, kMaxTopK))
-      << "the top " << top_k << " of " << experts << " experts is not supported";
-  REQUIRE(ids.IsContiguous() && group_pairs.IsContiguous()) << "the plan must be contiguous";
-  const Arguments a{
-      Inbox::of<float>(parts, timeout_ms, tokens, latent_share + router_share),
-      view<float>(bias, "bias", {experts}),
-      float(scale),
-      latent_share / 4,
-      real_rows.has_value() ? view<int>(real_rows.value(), "real_rows", {1}, 4).data : nullptr,
-      view<int>(arrivals, "arrivals", {-1}, 4),
-      view<bf16>(latent, "latent", {tokens, width}),
-      view<int>(ids, "ids", {tokens, top_k}, 4),
-      view<float>(weights, "weights", {tokens, top_k}, 4),
-      {first_local, locals, view<int>(group_experts, "group_experts", {1 + groups}, 4),
-       view<int>(group_pairs, "group_pairs", {groups, kGroup})},
-      view<uint8_t>(gate_up, "gate_up", {locals, -1}),
-      choosers,
-      prefetch_bytes / (tokens * choosers)};
+  const Arguments a{Selection::of(parts, timeout_ms, bias, scale, first_local, locals, real_rows,
+                                  arrivals, latent, ids, weights, group_experts, group_pairs),
+                    view<uint8_t>(gate_up, "gate_up", {locals, -1}), choosers,
+                    prefetch_bytes / (tokens * choosers)};
   if (groups == 0) {
     REQUIRE(timeout_ms == 0) << "a step without groups cannot poll";
     return launch(many_rows::select_experts_kernel, {dim3(tokens), many_rows::kThreads},
                   ids.device(), pdl, a);
   }
-  REQUIRE(tokens < arrivals.size(0)) << "`arrivals` needs a counter for each token";
   const bool clustered = tokens <= kMaxCluster;
   const auto kernel = !clustered         ? select_experts_kernel<0>
                       : tokens <= kGroup ? select_experts_kernel<1>
                                          : select_experts_kernel<2>;
   // A cluster of more than 8 blocks must be asked for. If that fails, so does the launch.
   if (clustered) cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-  const dim3 grid(tokens, choosers + ceil_div(width, 4 * kThreads));
+  const dim3 grid(tokens, choosers + ceil_div(a.latent.size[1], 4 * kThreads));
   launch(kernel, {grid, kThreads, clustered ? tokens : 1}, ids.device(), pdl, a);
 }
 

@@ -1,5 +1,6 @@
 """This rank's part of the routed experts' weighted sum, from packed MXFP4."""
 
+import functools
 from typing import Any
 
 import torch
@@ -62,33 +63,13 @@ class RoutedExperts(Op):
     def launch(
         self, routing: Routing, weights: Experts, clamps: tuple[float, float], outbox: Outbox
     ) -> None:
-        (tokens, top_k), latent, device = routing.ids.shape, routing.latent.shape[1], routing.device
-        width, blocks = 8 * weights.gate_up.shape[1], multiprocessors(device)
-        plan = routing.group_experts, routing.group_pairs
-        hidden = routing.latent.new_empty(len(routing.group_pairs), GROUP, width)
-        room = outbox.width * (len(outbox.rows) if outbox.scatter else 1)
-        require(latent <= room and tokens <= len(outbox.rows[0]), "the rows do not fit the outbox")
-        shape = {"latent": latent, "width": width, "top_k": top_k, "pdl": pdl()}
-        shape["exclusive_sm"] = tokens > MAX_FUSED_PUSH_TOKENS
+        hidden = routing.empty_hidden(weights)
         run(
-            Kernel.of("experts_up", **shape), device, routing.latent, routing.weights, *plan,
-            weights.gate_up, hidden, *clamps, blocks,
+            _kernel("experts_up", routing, hidden, len(routing.ids) > MAX_FUSED_PUSH_TOKENS),
+            routing.device, routing.latent, routing.weights, routing.group_experts,
+            routing.group_pairs, weights.gate_up, hidden, *clamps, multiprocessors(routing.device),
         )  # fmt: skip
-        shape["exclusive_sm"] = tokens > MAX_SHARED_SM_TOKENS
-        inputs = hidden, *plan, weights.down
-        if tokens <= MAX_FUSED_PUSH_TOKENS:
-            tiles = next(n for n in (1, 2, 4) if tokens <= GROUP * n)
-            down = Kernel.of("experts_down", peers=len(outbox.rows), token_tiles=tiles, **shape)
-            share = outbox.width if outbox.scatter else 0
-            run(down, device, *inputs, outbox.rows[0], outbox.offsets, tokens, share)
-            return
-        each = hidden.new_empty(tokens, top_k, latent)
-        down = Kernel.of("experts_down", peers=0, token_tiles=1, **shape)
-        run(down, device, *inputs, each.flatten(0, 1), None, blocks, 0)
-        run_cuda(
-            "push", device, each, 0, routing.ids, routing.local.start, len(routing.local),
-            outbox.rows[0], outbox.offsets, outbox.scatter,
-        )  # fmt: skip
+        launch_down(routing, hidden, weights, outbox)
 
     def reference(
         self, routing: Routing, weights: Experts, clamps: tuple[float, float], outbox: Outbox
@@ -111,6 +92,36 @@ class RoutedExperts(Op):
         return given | {"outbox": example_outbox(latent, peers, width, scatter)}
 
 
+def launch_down(routing: Routing, hidden: Tensor, weights: Experts, outbox: Outbox) -> None:
+    """Multiplies the activations by the down matrices, and pushes each token's sum."""
+    (tokens, top_k), latent, device = routing.ids.shape, routing.latent.shape[1], routing.device
+    room = outbox.width * (len(outbox.rows) if outbox.scatter else 1)
+    require(latent <= room and tokens <= len(outbox.rows[0]), "the rows do not fit the outbox")
+    down = functools.partial(
+        _kernel, "experts_down", routing, hidden, tokens > MAX_SHARED_SM_TOKENS
+    )
+    inputs = hidden, routing.group_experts, routing.group_pairs, weights.down
+    if tokens <= MAX_FUSED_PUSH_TOKENS:
+        tiles = next(n for n in (1, 2, 4) if tokens <= GROUP * n)
+        kernel = down(peers=len(outbox.rows), token_tiles=tiles)
+        share = outbox.width if outbox.scatter else 0
+        run(kernel, device, *inputs, outbox.rows[0], outbox.offsets, tokens, share)
+        return
+    each, blocks = hidden.new_empty(tokens, top_k, latent), multiprocessors(device)
+    run(down(peers=0, token_tiles=1), device, *inputs, each.flatten(0, 1), None, blocks, 0)
+    run_cuda(
+        "push", device, each, 0, routing.ids, routing.local.start, len(routing.local),
+        outbox.rows[0], outbox.offsets, outbox.scatter,
+    )  # fmt: skip
+
+
+def _kernel(name: str, routing: Routing, hidden: Tensor, exclusive_sm: bool, **more: int) -> Kernel:
+    return Kernel.of(
+        name, latent=routing.latent.shape[1], width=hidden.shape[2], top_k=routing.ids.shape[1],
+        pdl=pdl(), exclusive_sm=exclusive_sm, **more,
+    )  # fmt: skip
+
+
 def weighted_sum(routing: Routing, weights: Experts, clamps: tuple[float, float]) -> Tensor:
     latent = routing.latent.flatten(1)[:, : routing.router.latent_size]
     ids = routing.ids - routing.local.start
@@ -130,6 +141,17 @@ def weighted_sum(routing: Routing, weights: Experts, clamps: tuple[float, float]
     return total.to(latent.dtype)
 
 
+def example_weights(draw: RandomInputs, count: int, width: int, latent: int) -> Experts:
+    def blocks(*shape: int) -> Tensor:
+        *rows, columns = shape
+        return to_blocks(
+            draw.integers(0, 256, *rows, columns // 2, dtype=torch.uint8),
+            draw.integers(119, 124, *rows, columns // 32, dtype=torch.uint8),
+        )
+
+    return Experts.from_blocks(blocks(count, 2, width, latent), blocks(count, latent, width))
+
+
 def example_experts(
     draw: RandomInputs,
     tokens: int,
@@ -139,13 +161,6 @@ def example_experts(
     latent: int = 3584,
     **choice: int,
 ) -> dict[str, Any]:
-    def blocks(*shape: int) -> Tensor:
-        *rows, columns = shape
-        return to_blocks(
-            draw.integers(0, 256, *rows, columns // 2, dtype=torch.uint8),
-            draw.integers(119, 124, *rows, columns // 32, dtype=torch.uint8),
-        )
-
     given = select_experts.example(
         draw, tokens, experts=count, latent=latent, local=local, **choice
     )
@@ -154,8 +169,7 @@ def example_experts(
         if draw.device.type == "meta"
         else select_experts.reference(**given)
     )
-    held = len(routing.local)
-    weights = Experts.from_blocks(blocks(held, 2, width, latent), blocks(held, latent, width))
+    weights = example_weights(draw, len(routing.local), width, latent)
     return {"routing": routing, "weights": weights, "clamps": (4.0, 25.0)}
 
 

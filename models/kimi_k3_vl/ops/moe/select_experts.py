@@ -59,6 +59,10 @@ class Routing:
     def local(self) -> range:
         return self.router.local
 
+    def empty_hidden(self, weights: Experts) -> Tensor:
+        """Room for the activation of each column of each group."""
+        return self.latent.new_empty(len(self.group_pairs), GROUP, 8 * weights.gate_up.shape[1])
+
     @classmethod
     def empty(cls, shares: Tensor, router: Router) -> "Routing":
         tokens, experts, integers = len(shares), len(router.local), router.arrivals.new_empty

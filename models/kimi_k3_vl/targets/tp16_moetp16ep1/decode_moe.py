@@ -6,6 +6,7 @@ from kimi_k3_vl.layers.moe import LatentMoe
 from kimi_k3_vl.ops.moe.experts import experts
 from kimi_k3_vl.ops.moe.latent_norm import latent_norm
 from kimi_k3_vl.ops.moe.select_experts import select_experts
+from kimi_k3_vl.ops.moe.token_experts import token_experts
 
 from .decode_comm import Exchanges
 from .decode_gemv import Project
@@ -16,8 +17,12 @@ def latent_moe(
 ) -> None:
     shared = project("moe_front", x, moe.in_proj, exchanges.moe_front.outbox, fp32=True)
     front = exchanges.moe_front.gathered(len(x))
-    routing = select_experts(front, moe.router, real_rows, prefetch=moe.experts)
-    experts(routing, moe.experts, moe.clamps, exchanges.moe_latent.outbox)
+    outbox = exchanges.moe_latent.outbox
+    if len(x) == 1:
+        token_experts(front, moe.router, real_rows, moe.experts, moe.clamps, outbox)
+    else:
+        routing = select_experts(front, moe.router, real_rows, prefetch=moe.experts)
+        experts(routing, moe.experts, moe.clamps, outbox)
     routed = exchanges.moe_latent.to_sum(len(x))
     tail = latent_norm(routed, moe.norm, moe.norm_start, moe.eps, shared, moe.clamps)
     project("moe_tail", tail, moe.out_proj, exchanges.feed_forward.outbox)
