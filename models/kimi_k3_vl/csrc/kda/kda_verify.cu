@@ -1,5 +1,5 @@
 // A cluster of eight blocks takes one head of one request, 8 tokens at a time. Each block holds 16
-// value rows of the state in registers, and prepares q, k and the decay by itself, so that only the
+// value rows of the state, and prepares q, k and the decay by itself, so that only the
 // output's norm crosses blocks. The pools are only read: `kda_commit` replays the record.
 #include "kda_step.cuh"
 #include "mma.cuh"
@@ -13,16 +13,30 @@ struct Arguments : KdaStep {
 };
 
 struct Shared {
+  // Each thread's own state, and its fragments of the channels 32 warp + 8 i + g, wait here.
+  float4 state[4][kThreads];
+  uint4 f_b[4][4][kThreads];
   alignas(16) float mixed[3][kTokens][kDim];  // q, k, v
   alignas(16) float decay[kTokens][kDim + 4];
   float scales[2][kTokens], beta[kTokens], outputs[kTokens][kRows], innovations[kTokens][kRows];
+  float gains[kThreads];  // Each is an output's norm weight times its gate.
   float squares[kPasses][kTokens][kCluster];
   MBarrier barriers[kPasses];
 };
 
+__device__ void copy16(void* place, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(place)), "l"(source)
+               : "memory");
+}
+
 // Runs the recurrence, with 8 lanes to a value row. It leaves the outputs and the innovations.
-__device__ void recur(float4 (&state)[4], Shared& shared, int base) {
+// Lane i of the 8 stores token i's at the end, so that no branch or store lies between two tokens.
+__device__ void recur(Shared& shared, int base, bool goes_on) {
+  static_assert(kTokens == 8);
   const int row = threadIdx.x / 8, key = threadIdx.x % 8;
+  float outputs[kTokens], own_innovation = 0;
+  float4 state[4];
+  for (int i = 0; i < 4; ++i) state[i] = shared.state[i][threadIdx.x];
 #pragma unroll
   for (int token = 0; token < kTokens; ++token) {
     auto read = [&](const float* values, int i) {
@@ -44,32 +58,45 @@ __device__ void recur(float4 (&state)[4], Shared& shared, int base) {
       state[i] = moved(state[i], innovation * k_scale, k[i]);
       sq[i] = dot(state[i], read(shared.mixed[0][token], i));
     }
-    const float o = lane_sum<8>((sq[0] + sq[1]) + (sq[2] + sq[3])) * shared.scales[0][token];
-    if (key == 0) {
-      shared.outputs[token][row] = round_bf16(o * rsqrtf(kDim));
-      shared.innovations[token][row] = innovation;
+    outputs[token] = (sq[0] + sq[1]) + (sq[2] + sq[3]);
+    own_innovation = key == token ? innovation : own_innovation;
+  }
+  for (int i = 0; i < 4 && goes_on; ++i) shared.state[i][threadIdx.x] = state[i];
+  // This butterfly is a reduce-scatter: each round halves the tokens that a lane keeps.
+#pragma unroll
+  for (int half = kTokens / 2; half; half /= 2) {
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const float low = outputs[i], high = outputs[half + i];
+      outputs[i] =
+          (key & half ? high : low) + __shfl_xor_sync(kWholeWarp, key & half ? low : high, half);
     }
   }
+  shared.outputs[key][row] = round_bf16(outputs[0] * shared.scales[0][key] * rsqrtf(kDim));
+  shared.innovations[key][row] = own_innovation;
 }
 
-__global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments a) {
-  __shared__ Shared shared;
+// One pass needs so few registers that a block fits beside the projection, and loads its state
+// while that runs.
+template <int kCount>
+__global__ void __maxnreg__(kCount == 1 ? 104 : 168) kda_verify_kernel(const Arguments a) {
+  extern __shared__ __align__(16) uint8_t bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(bytes);
   pdl_launch_dependents();
   const int thread = threadIdx.x, warp = thread / 32, g = thread % 32 / 4, t = thread % 4;
   const int head = blockIdx.y, request = blockIdx.z, width = a.f_b.size[0];
   const int base = blockIdx.x * kRows, first = head * kDim, slot = *a.slots.at(request);
 
-  float4 state[4];
-  uint4 f_b[4][4];  // These are for the channels 32 warp + 8 j + g.
   float dt_bias[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    state[i] =
-        as_floats(load16(a.state.at(slot, head, base + thread / 8, thread % 8 * 4 + 32 * i)));
+    copy16(&shared.state[i][thread],
+           a.state.at(slot, head, base + thread / 8, thread % 8 * 4 + 32 * i));
     const int channel = first + 32 * warp + 8 * i + g;
     dt_bias[i] = *a.dt_bias.at(channel);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) f_b[i][j] = load16(a.f_b.at(channel, 8 * t + 32 * j));
+    for (int j = 0; j < 4; ++j)
+      copy16(&shared.f_b[i][j][thread], a.f_b.at(channel, 8 * t + 32 * j));
   }
   float4 taps[3], windows[3];  // These are for this thread's channel of q, k and v.
 #pragma unroll
@@ -82,9 +109,11 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
   const int own_token = thread / kRows, own = base + thread % kRows;
   const float rate = *a.decay_rate.at(head), norm = *a.norm.at(own);
   init_barriers(shared.barriers);
+  asm volatile("cp.async.wait_all;" ::: "memory");
   pdl_wait();
 
-  for (int pass = 0; pass * kTokens < a.tokens_each; ++pass) {
+#pragma unroll 1
+  for (int pass = 0; pass < kCount; ++pass) {
     // Tokens past the last repeat it, and are not stored.
     const int start = request * a.tokens_each + pass * kTokens;
     const int count = min(kTokens, a.tokens_each - pass * kTokens);
@@ -108,7 +137,8 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
       float4 sums{};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint4 upper = f_b[2 * tile][i], lower = f_b[2 * tile + 1][i];
+        const uint4 upper = shared.f_b[2 * tile][i][thread],
+                    lower = shared.f_b[2 * tile + 1][i][thread];
         mma(sums, {upper.x, lower.x, upper.y, lower.y}, f_a[i].x, f_a[i].y);
         mma(sums, {upper.z, lower.z, upper.w, lower.w}, f_a[i].z, f_a[i].w);
       }
@@ -127,6 +157,9 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
       const float mixed = dot(taps[i % 3], window);
       shared.mixed[i % 3][i / 3][thread] = round_bf16(mixed * sigmoid(mixed));
     }
+    auto record = [&](int plane) { return a.record.at(start + own_token, plane, first + own); };
+    for (int i = 0; i < 3 && own_token < count; ++i) *record(i) = raw[i];
+    shared.gains[thread] = norm * sigmoid(gate);
     if (thread % kRows == 0) shared.beta[own_token] = sigmoid(raw_beta);
     __syncthreads();
 
@@ -141,7 +174,7 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
     length = lane_sum<8>(length);
     if (thread % 8 == 0) shared.scales[thread / 64][thread / 8 % kTokens] = rsqrtf(length + 1e-6f);
     __syncthreads();
-    recur(state, shared, base);
+    recur(shared, base, pass + 1 < kCount);
     __syncthreads();
 
     const float o = shared.outputs[own_token][own - base], squares = lane_sum<kRows>(o * o);
@@ -149,8 +182,6 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
       shared.barriers[pass].send(own - base, &shared.squares[pass][own_token][blockIdx.x], squares);
     }
     if (own_token < count) {
-      auto record = [&](int plane) { return a.record.at(start + own_token, plane, first + own); };
-      for (int i = 0; i < 3; ++i) *record(i) = raw[i];
       *record(kRecordedKey) = shared.mixed[1][own_token][own] * shared.scales[1][own_token];
       *record(kRecordedDecay) = shared.decay[own_token][own];
       *record(kRecordedInnovation) = shared.innovations[own_token][own - base];
@@ -158,8 +189,8 @@ __global__ void __launch_bounds__(kThreads, 3) kda_verify_kernel(const Arguments
     shared.barriers[pass].wait(0);
     float total = 0;
     for (const float part : shared.squares[pass][own_token]) total += part;
-    const float normed = o * rsqrtf(total / kDim + a.eps) * norm;
-    if (own_token < count) *a.out.at(start + own_token, first + own) = normed * sigmoid(gate);
+    const float normed = o * rsqrtf(total / kDim + a.eps) * shared.gains[thread];
+    if (own_token < count) *a.out.at(start + own_token, first + own) = normed;
     __syncthreads();
   }
 }
@@ -175,8 +206,9 @@ void kda_verify(TensorView projected, TensorView conv, TensorView f_b, TensorVie
   a.tokens_each = tokens / requests;
   REQUIRE(tokens % requests == 0 && a.tokens_each <= kPasses * kTokens)
       << "every request must have as many rows, and at most " << kPasses * kTokens;
-  const Grid grid{dim3(kCluster, heads, requests), kThreads, kCluster};
-  launch(kda_verify_kernel, grid, out.device(), pdl, a);
+  const Grid grid{dim3(kCluster, heads, requests), kThreads, kCluster, sizeof(Shared)};
+  const auto kernel = a.tokens_each <= kTokens ? kda_verify_kernel<1> : kda_verify_kernel<kPasses>;
+  launch(kernel, grid, out.device(), pdl, a);
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(kda_verify, kda_verify);
