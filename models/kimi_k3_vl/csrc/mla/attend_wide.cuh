@@ -19,9 +19,7 @@ constexpr int kSlabs = kCacheRow / kSlabColumns;
 constexpr int kLoader = 2 * kWarpgroup;  // This thread copies a page's first part.
 // Of the 36 products over a query's columns, this many have their operand in registers.
 constexpr int kSteps = kCacheRow / 16, kHeld = 31;
-// Each stage has two named barriers of its own. At one the scorers hand it to the summers, and at
-// the other they get it back.
-enum Barrier { kScorers = 1, kSummed, kQueriesRead, kFinished, kWeightsReady, kReturned = 8 };
+enum Barrier { kScorers = 1, kSummed, kQueriesRead, kFinished };
 
 struct Arguments {
   CUtensorMap slabs;  // Only a bf16 pool is read through this.
@@ -39,7 +37,9 @@ struct Shared {
     float inverse_sums[kRows];  // These are written after the last page.
   };
   float factors[kStages][kRows];
-  MBarrier landed[kStages];
+  // These complete when a page has arrived, when an FP8 page is in its stage, and when the scorers
+  // have written its weights. racecheck cannot follow named barriers that are chosen by stage here.
+  MBarrier landed[kStages], dequantized[kStages], weighted[kStages];
 
   __device__ e4m3* raw(int page) { return stages[2][0] + page % 2 * kPageTokens * kCacheRow; }
 };
@@ -89,7 +89,7 @@ __device__ inline void dequantize_page(Shared<e4m3>& shared, int page) {
     store16(place + slab * kBoxBytes + 32 * kSlabRowBytes, lower);
   }
   fence_refill();
-  barrier_arrive(kReturned + page % 2, kThreads);
+  shared.dequantized[page % 2].arrive();
   barrier_sync(kSummed, kSummers);
 }
 
@@ -122,13 +122,12 @@ __device__ inline void score(const AttendArguments& a, const Split& split,
 
   OnlineSoftmax softmax;
   int2 visible{split.visible(row), split.visible(row + 8)};
-  int withheld = 0;  // This is the barrier of weights that are written but not yet announced.
+  int withheld = -1;  // This is the stage of weights that are written but not yet announced.
   for (int page = 0, left = split.remaining(); page < split.pages; ++page, left -= kPageTokens) {
     const int stage = page % kStages;
     const auto keys = Slabs<kBoxBytes>::at(shared.stages[stage]);
     float4 scores[kPageTokens / 8];
-    if (shared.kFp8 || page >= kStages) barrier_sync(kReturned + stage, kThreads);
-    if (!shared.kFp8) shared.landed[stage].wait(page / kStages);
+    (shared.kFp8 ? shared.dequantized : shared.landed)[stage].wait(page / kStages);
     Mma::begin();
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) Mma::multiply(scores, queries[k], keys.step(k), k > 0);
@@ -137,7 +136,7 @@ __device__ inline void score(const AttendArguments& a, const Split& split,
       Mma::multiply_shared(scores, shared.queries[k - kHeld], keys.step(k));
     }
     Mma::commit();
-    if (withheld) barrier_arrive(withheld, kThreads);
+    if (withheld >= 0) shared.weighted[withheld].arrive();
     Mma::wait();
     pin_all(scores);
     if (left - split.tokens < kPageTokens) mask_rows(scores, visible);
@@ -164,8 +163,8 @@ __device__ inline void score(const AttendArguments& a, const Split& split,
     const int next = page + 1;
     const bool withhold = !shared.kFp8 && next < split.pages &&
                           has_completed(shared.landed[next % kStages], next / kStages);
-    withheld = withhold ? kWeightsReady + stage : 0;
-    if (!withhold) barrier_arrive(kWeightsReady + stage, kThreads);
+    withheld = withhold ? stage : -1;
+    if (!withhold) shared.weighted[stage].arrive();
   }
 
   const float2 totals = softmax.row_sums();
@@ -174,7 +173,7 @@ __device__ inline void score(const AttendArguments& a, const Split& split,
     shared.inverse_sums[row + 8 * t] = inverse_or_zero(total);
     *a.lse.at(blockIdx.x, row + 8 * t) = (t ? softmax.max.y : softmax.max.x) + __log2f(total);
   }
-  barrier_arrive(kFinished, kThreads);
+  barrier_sync(kFinished, kThreads);
 }
 
 // A warp's 16 rows pass through the stages, so that each leaves in one bulk copy.
@@ -227,7 +226,7 @@ __device__ inline void sum(const Arguments& arguments, const Split& split, Share
   float4 sums[2][16] = {};
   for (int page = 0; page < split.pages; ++page) {
     const int stage = page % kStages, upcoming = locate(a, split, page + kAhead);
-    barrier_sync(kWeightsReady + stage, kThreads);
+    shared.weighted[stage].wait(page / kStages);
     const float2 factors{shared.factors[stage][row], shared.factors[stage][row + 8]};
     if (__any_sync(kWholeWarp, factors.x != 1 || factors.y != 1)) {
       scale_rows(sums[0], factors), scale_rows(sums[1], factors);
@@ -243,7 +242,6 @@ __device__ inline void sum(const Arguments& arguments, const Split& split, Share
     Mma::commit();
     Mma::wait();
     pin_all(sums[0]), pin_all(sums[1]);
-    if (!shared.kFp8 && page + kStages < split.pages) barrier_arrive(kReturned + stage, kThreads);
     barrier_sync(kSummed, kSummers);
     fill(page + kStages, upcoming);
   }
@@ -266,7 +264,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int indices[] = {locate(a, split, 0), locate(a, split, 1), locate(a, split, 2)};
   const int old_pages = (split.remaining() - split.tokens) / kPageTokens;
   if (threadIdx.x == kLoader) {
-    for (int i = 0; i < shared.kStages; ++i) shared.landed[i].init();
+    for (int i = 0; i < shared.kStages; ++i) {
+      shared.landed[i].init();
+      shared.dequantized[i].init(kSummers);
+      shared.weighted[i].init(kWarpgroup);
+    }
   }
   __syncthreads();
   for (int page = 0; page < 2; ++page) {
