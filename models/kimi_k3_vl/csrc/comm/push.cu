@@ -11,20 +11,21 @@ struct Arguments {
   bool scatter;
 };
 
-__device__ Float8 sum_of_local_experts(const Arguments& a, int token, int vector) {
+// Bit j says whether a token's expert j is local. The choice was made before the predecessor's own
+// wait, so this may come before ours.
+__device__ unsigned local_choices(const Arguments& a, int token) {
+  const int lane = threadIdx.x % 32, id = lane < a.inbox.ranks() ? *a.ids.at(token, lane) : -1;
+  return __ballot_sync(kWholeWarp, unsigned(id - a.first_local) < a.locals);
+}
+
+__device__ Float8 sum_of_local_experts(const Arguments& a, unsigned local, int token, int vector) {
   constexpr int kBatch = 16;
   Float8 total;
-  for (int first = 0; first < a.inbox.ranks(); first += kBatch) {
-    bool local[kBatch];
+  for (int first = 0; local; first += kBatch, local >>= kBatch) {
     uint4 batch[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      local[i] = first + i < a.inbox.ranks() &&
-                 unsigned(*a.ids.at(token, first + i) - a.first_local) < a.locals;
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      batch[i] = local[i] ? load16(a.inbox.parts.at(token, first + i, vector)) : uint4{};
+      batch[i] = local >> i & 1 ? load16(a.inbox.parts.at(token, first + i, vector)) : uint4{};
     }
 #pragma unroll
     for (const uint4& v : batch) total.add(v);
@@ -37,13 +38,14 @@ __global__ void __launch_bounds__(kThreads) push_kernel(const Arguments a) {
   const int token = blockIdx.x, vector = blockIdx.y * kThreads + threadIdx.x;
   const int peers = a.offsets.size[0], each = a.rows.size[1];
   if (threadIdx.x < peers) offsets[threadIdx.x] = *a.offsets.at(threadIdx.x);
+  const unsigned local = a.ids.data ? local_choices(a, token) : 0;
   __syncthreads();
   a.inbox.open();
 
   const bool active = vector < a.inbox.vectors();  // The rest of a scatter is padding.
   uint4 v{};
   if (active && a.ids.data) {
-    v = sum_of_local_experts(a, token, vector).packed();
+    v = sum_of_local_experts(a, local, token, vector).packed();
   } else if (active) {
     v = a.inbox.ranks() == 1 ? a.inbox.read(token, 0, vector) : a.inbox.sum(token, vector).packed();
   }
@@ -76,6 +78,7 @@ void push(TensorView parts, int timeout_ms, MaybeTensor ids, int first_local, in
                     scatter};
   const int peers = a.offsets.size[0], room = a.rows.size[1] * (scatter ? peers : 1);
   REQUIRE(peers <= kThreads) << "at most " << kThreads << " peers are supported";
+  REQUIRE(!ids.has_value() || inbox.ranks() <= 32) << "a token has at most 32 experts";
   REQUIRE(inbox.tokens() <= a.rows.size[0] &&
           (scatter ? inbox.vectors() <= room : inbox.vectors() == room))
       << "the rows do not fit the outbox";
