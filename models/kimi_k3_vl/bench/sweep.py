@@ -53,10 +53,15 @@ class Sweep:
         # Fewer blocks than SMs can give a block whole 128-byte lines, or leave room for clusters.
         sixteenths = (14, 16) if self.tile == MAX_SMALL_TOKENS else (14, 15, 16)
         splits = [n for n in (1, 2, 4, 8) if n == 1 or columns >= n * _MIN_SPLIT_COLUMNS]
-        yield [
+        grids = [
             {"blocks": self.multiprocessors * share // 16, "splits": count}
             for share, count in product(sixteenths, splits)
         ]
+        yield grids
+        # Clusters of blocks that each take a whole SM need some SMs to spare, so a large pipeline
+        # may only win together with another grid.
+        if self.tile > MAX_SMALL_TOKENS:
+            yield [grid | {"pipeline_kib": 200} for grid in grids]
         # Two pipelines of 108 KiB share an SM, so that one fills while the other's kernel runs.
         yield [{"pipeline_kib": size} for size in (64, 108, 150, 200)]
         yield [{"l2_kib": size} for size in (0, 64, 160, 320)]

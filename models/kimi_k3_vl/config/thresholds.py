@@ -13,6 +13,9 @@ MAX_FUSED_PUSH_TOKENS = 32
 # Up to this many tokens, that kernel shares its SMs with the one before it, and so starts sooner.
 # Beyond that, it gains more from twice the warps.
 MAX_SHARED_SM_TOKENS = 12
+# If a rank has more than this many of a token's expert channels on average, as each of 8 ranks
+# does, the warps gain more as soon as a step has a second tile of 8 tokens.
+MAX_SHARED_SM_CHANNELS = 4096
 # A sum over ranks is one-shot while a rank receives at most this many bytes. Beyond that, the
 # second hop of a two-shot sum costs less than sending whole rows to every rank.
 MAX_ONE_SHOT_BYTES = 3 << 20

@@ -9,6 +9,7 @@ from torch import Tensor
 from kimi_k3_vl.config.environment import pdl
 from kimi_k3_vl.config.thresholds import (
     MAX_FUSED_PUSH_TOKENS,
+    MAX_SHARED_SM_CHANNELS,
     MAX_SHARED_SM_TOKENS,
     MAX_WIDE_TOKENS,
 )
@@ -97,9 +98,9 @@ def launch_down(routing: Routing, hidden: Tensor, weights: Experts, outbox: Outb
     (tokens, top_k), latent, device = routing.ids.shape, routing.latent.shape[1], routing.device
     room = outbox.width * (len(outbox.rows) if outbox.scatter else 1)
     require(latent <= room and tokens <= len(outbox.rows[0]), "the rows do not fit the outbox")
-    down = functools.partial(
-        _kernel, "experts_down", routing, hidden, tokens > MAX_SHARED_SM_TOKENS
-    )
+    channels = top_k * hidden.shape[2] * len(routing.local) / len(routing.router.bias)
+    most_shared = MAX_SHARED_SM_TOKENS if channels <= MAX_SHARED_SM_CHANNELS else GROUP
+    down = functools.partial(_kernel, "experts_down", routing, hidden, tokens > most_shared)
     inputs = hidden, routing.group_experts, routing.group_pairs, weights.down
     if tokens <= MAX_FUSED_PUSH_TOKENS:
         tiles = next(n for n in (1, 2, 4) if tokens <= GROUP * n)

@@ -3,8 +3,7 @@
 sm_90:
   kda_in:
     8: {pipeline_kib: 116, l2_kib: 160, release_percent: 60}
-    16: {blocks: 123, pipeline_kib: 116, l2_kib: 160, pace: 8, release_percent: 60}
-    32: {splits: 2, pipeline_kib: 150, l2_kib: 320, pace: 8, release_percent: 60}
+    16: {pipeline_kib: 150, l2_kib: 320, pace: 8, release_percent: 60}
     64: {splits: 2, pipeline_kib: 150, l2_kib: 320, release_percent: 90}
   mla_in:
     8: {splits: 2, pipeline_kib: 150, l2_kib: 128, release_percent: 90}
@@ -23,9 +22,10 @@ sm_90:
     128: {release_percent: -1}
   attention_out:
     8: {blocks: 112, pipeline_kib: 104, l2_kib: 128, release_percent: -1}
-    16: {blocks: 112, pipeline_kib: 108, l2_kib: 128, release_percent: -1}
-    32: {blocks: 112, pipeline_kib: 108, l2_kib: 128, pace: 8, release_percent: -1}
-    64: {blocks: 112, pipeline_kib: 200, l2_kib: 128, pace: 8, release_percent: -1}
+    16: {blocks: 112, pipeline_kib: 108, l2_kib: 64, release_percent: -1}
+    32: {blocks: 112, pipeline_kib: 108, l2_kib: 64, pace: 8}
+    64: {pipeline_kib: 200, l2_kib: 128, pace: 8, release_percent: -1}
+    128: {blocks: 112, pipeline_kib: 200, l2_kib: 128, pace: 8, release_percent: -1}
   dense_in:
     8: {pipeline_kib: 108}
     16: {splits: 4, pipeline_kib: 108}
@@ -33,12 +33,14 @@ sm_90:
     8: {}
   moe_front:
     8: {splits: 2, pipeline_kib: 116, l2_kib: 128, release_percent: 90}
-    16: {splits: 4, pipeline_kib: 108, l2_kib: 160, release_percent: 90}
-    32: {splits: 4, pipeline_kib: 108, l2_kib: 320, release_percent: 90}
+    16: {blocks: 123, splits: 4, pipeline_kib: 200, l2_kib: 160}
+    32: {splits: 4, pipeline_kib: 108, l2_kib: 320, release_percent: 60}
+    128: {splits: 4, pipeline_kib: 108, l2_kib: 320, release_percent: 90}
   moe_tail:
     8: {blocks: 112, pipeline_kib: 108, l2_kib: 128, release_percent: -1}
-    32: {blocks: 112, pipeline_kib: 108, l2_kib: 64, release_percent: -1}
-    64: {blocks: 112, pipeline_kib: 200, l2_kib: 160, pace: 48, release_percent: 60}
+    16: {blocks: 112, pipeline_kib: 150, l2_kib: 128, release_percent: -1}
+    32: {blocks: 112, pipeline_kib: 108, l2_kib: 64, pace: 8, release_percent: -1}
+    64: {blocks: 112, pipeline_kib: 150, l2_kib: 160, pace: 48, release_percent: 60}
     128: {blocks: 112, pipeline_kib: 200, l2_kib: 160, pace: 48, release_percent: -1}
   head:
     8: {pipeline_kib: 108}
