@@ -149,9 +149,11 @@ def count_values(text: str) -> int:
     values = objects = quotes = 0
     escape = ""
     for start in range(0, len(text), _SCAN_CHARS):
-        block = (escape + text[start : start + _SCAN_CHARS]).replace("\\\\", "")
+        block = escape + text[start : start + _SCAN_CHARS]
+        if "\\" in block:
+            block = block.replace("\\\\", "").replace('\\"', "")
         escape = "\\" if block.endswith("\\") else ""
-        pieces = block.replace('\\"', "").split('"')
+        pieces = block.split('"')
         outside = "".join(pieces[quotes % 2 :: 2])
         quotes += len(pieces) - 1
         objects += outside.count("[") + outside.count("{")

@@ -1,10 +1,14 @@
 """Checks a prompt and its parameters, and turns them into requests for the engine."""
 
+import contextlib
 import operator
 import secrets
+from array import array
 from collections.abc import Callable, Iterable, Sized
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from kimi_k3_vl.chat.detokenizer import Detokenizer
 from kimi_k3_vl.chat.images.inputs import MultimodalInputs
@@ -117,18 +121,19 @@ class Intake:
         return tokens
 
     def _check_ids(self, values: Iterable[int], param: str) -> list[int]:
+        size = self.config.vocab_size
         try:
-            ids = list(map(operator.index, values))
+            ids = list(values)
+            # An agent sends its whole history each turn, so valid ids get no loop in Python.
+            with contextlib.suppress(OverflowError):
+                packed = array("I", ids)
+                if np.asarray(packed).max(initial=0) < size:
+                    return packed.tolist()
+            token = next(n for n in map(operator.index, ids) if not 0 <= n < size)
         except TypeError as error:
             raise RequestError(f"{param} must hold token ids: {error}", param) from None
-        size = self.config.vocab_size
-        for token in ids:
-            if not 0 <= token < size:
-                cause = f"{param} has a token id outside 0 to {size - 1}"
-                raise RequestError(
-                    f"{param} has token id {token}, outside 0 to {size - 1}", param, cause
-                )
-        return ids
+        cause = f"{param} has a token id outside 0 to {size - 1}"
+        raise RequestError(f"{param} has token id {token}, outside 0 to {size - 1}", param, cause)
 
     def _read_eos_ids(self) -> frozenset[int]:
         """The configs and the tokenizer name different ends, and each of them counts."""

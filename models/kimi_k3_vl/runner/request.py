@@ -196,7 +196,7 @@ class Request:
         for page in range(len(keys), count):
             start, stop = page * TOKENS_PER_PAGE, (page + 1) * TOKENS_PER_PAGE
             digest = hashlib.sha256(keys[-1] if keys else bytes(32))
-            digest.update(array("i", self.tokens[start:stop]))
+            digest.update(array("I", self.tokens[start:stop]))
             for image in self.images:
                 if start <= image.start < stop:
                     digest.update(image.start.to_bytes(8) + image.digest)
