@@ -23,7 +23,7 @@ from kimi_k3_vl.weights.checkpoint import WeightSource
 from .decode_attention import attend_any_rows, attend_drafts, attend_one_token_each
 from .decode_comm import Exchanges
 from .decode_gemv import Project, dense_mlp
-from .decode_moe import latent_moe
+from .decode_moe import Route, latent_moe, route_one_token, route_tokens
 from .weights import open_shard
 
 
@@ -78,11 +78,13 @@ class DecodeModel(KimiK3):
         kind = classify(batch)
         if kind is StepKind.GENERIC:
             return self.forward_generic(batch, caches, incoming)
-        return self.forward_decode(_ATTEND[kind], batch, caches, incoming)
+        route = route_one_token if batch.num_tokens == 1 else route_tokens
+        return self.forward_decode(_ATTEND[kind], route, batch, caches, incoming)
 
     def forward_decode(
-        self, attend: Callable[..., Tensor], batch: Batch, caches: Caches, incoming: Tensor | None
-    ) -> ModelOutput:
+        self, attend: Callable[..., Tensor], route: Route, batch: Batch, caches: Caches,
+        incoming: Tensor | None,
+    ) -> ModelOutput:  # fmt: skip
         config, layers, tokens = self.config, self.stage.layers, batch.num_tokens
         project, exchanges = self.project, self._exchanges[tokens]
         stream = ResidualStream(config, self.aux_layers, tokens, self.no_rows)
@@ -99,7 +101,7 @@ class DecodeModel(KimiK3):
             if isinstance(feed_forward, DenseMlp):
                 dense_mlp(project, feed_forward, x, exchanges.feed_forward.outbox)
             else:
-                latent_moe(project, exchanges, feed_forward, x, batch.real_rows)
+                latent_moe(project, exchanges, route, feed_forward, x, batch.real_rows)
             summed = exchanges.feed_forward.to_sum(tokens)
             x = stream.add(summed, layer.after_feed_forward, tap=stream.tap_after(index))
         head = DecodeHead(self.head, config.vocab_size, self.comm, project, exchanges.logits)
