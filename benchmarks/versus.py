@@ -3,18 +3,14 @@
     python benchmarks/peer/pack.py .cache/peer        # once; needs no GPU
     python benchmarks/versus.py .cache/peer --json results.json
 
-Each side runs in processes of its own, one after the other, since either nearly fills the GPU.
+For each target, the two sides run one after the other, since either nearly fills the GPU.
 """
 
 import argparse
-import gc
-import importlib
 import json
-import multiprocessing
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,39 +32,22 @@ STEPS = {
 Row = dict[str, Any]
 
 
-def run_peer(peer: Path, plan: dict[str, list[str]], result: Path) -> None:
-    """The peer's own `main`, for each layout. It is imported once, as that is slow."""
-    sys.path.insert(0, str(peer))
-    rank_step, rows = importlib.import_module("rank_step"), {}
-    for target, steps in plan.items():
-        sys.argv[1:] = ["--layout", LAYOUTS[target][0], "--steps", ",".join(steps)]
-        sys.argv += ["--json", str(result)]
-        rank_step.main()
-        measured = json.loads(result.read_text())
-        rows |= {f"{target} {step}": row for step, row in zip(steps, measured, strict=True)}
-        gc.collect()
-    result.write_text(json.dumps(rows))
-
-
-def run_ours(target: str, steps: list[str], result: Path) -> list[Row]:
-    command = [sys.executable, "-m", "kimi_k3_vl.cli.main", "bench", "step", "--target", target]
-    options = ["--pp", str(LAYOUTS[target][1]), "--steps", ",".join(steps), "--json", str(result)]
-    subprocess.run(command + options, check=True)
-    return json.loads(result.read_text())
-
-
-def compare(peer: Path, plan: dict[str, list[str]]) -> Iterator[Row]:
+def rows_of(*command: object) -> list[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "rows.json")
-        process = multiprocessing.Process(target=run_peer, args=(peer, plan, result))
-        process.start()
-        process.join()
-        if process.exitcode:
-            sys.exit("the peer failed")
-        theirs = json.loads(result.read_text())
-        for target, steps in plan.items():
-            for step, row in zip(steps, run_ours(target, steps, result), strict=True):
-                yield row | {"label": step, "peer": theirs[f"{target} {step}"]}
+        subprocess.run([sys.executable, *map(str, command), "--json", str(result)], check=True)
+        return json.loads(result.read_text())
+
+
+def compare(peer: Path, target: str, steps: str) -> list[Row]:
+    layout, stages = LAYOUTS[target]
+    theirs = rows_of(peer / "rank_step.py", "--layout", layout, "--steps", steps)
+    bench = "-m", "kimi_k3_vl.cli.main", "bench", "step"
+    ours = rows_of(*bench, "--target", target, "--pp", stages, "--steps", steps)
+    return [
+        row | {"label": step, "peer": other}
+        for step, row, other in zip(steps.split(","), ours, theirs, strict=True)
+    ]
 
 
 def print_table(rows: list[Row]) -> None:
@@ -95,9 +74,8 @@ def main() -> None:
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: there is no folder {args.json.parent}")
     rows = []
-    plan = {target: (args.steps or STEPS[target]).split(",") for target in args.targets}
-    for row in compare(args.peer.resolve(), plan):
-        rows.append(row)
+    for target in args.targets:
+        rows += compare(args.peer, target, args.steps or STEPS[target])
         if args.json:  # now, so that an interrupted run keeps its finished targets
             args.json.write_text(json.dumps(rows, indent=1) + "\n")
     print_table(rows)
