@@ -2,10 +2,13 @@
 // MXFP4 weights that decode reads.
 //
 // The kernel is persistent and warp-specialized. A work item is 384 rows of one expert by a run of
-// up to 96 of its (token, choice) pairs, and each SM takes every n-th item. A producer warpgroup
-// loads 64 columns a stage: the weights by TMA, and the pairs' rows by a cp.async gather. Three
-// consumer warpgroups dequantize their rows into registers and multiply. The weights are the
+// up to 96 of its (token, choice) pairs, and SMs claim items from an atomic counter. A producer
+// warpgroup loads 64 columns a stage: the weights by TMA, and the pairs' rows by a cp.async gather.
+// Three consumer warpgroups dequantize their rows into registers and multiply. The weights are the
 // instruction's A operand and the pairs its N side, so an expert with 18 pairs pays for 24.
+//
+// Down fills the SMs that gate and up leaves idle in its last wave. It needs `pdl_wait` only for
+// the runs of that wave, since a counter tells it when all the earlier ones have been written.
 #include "interleave.cuh"
 #include "mma.cuh"
 #include "mxfp4.cuh"
@@ -32,30 +35,24 @@ struct Shared {
   bf16 x[kStages][kPairs][64];
   uint8_t units[kStages][2 * kWarps][kUnitBytes];
   Pipeline<kStages> pipeline;
+  int4 items[2 * kStages];  // The producers announce an item under the turn of its first stage.
 };
+
+// These are the columns of row 0 of `runs`. The plan zeroes all but the first.
+enum Counter { kRuns, kClaimedUp, kClaimedDown, kWarpsInLastWave };
 
 struct Item {
   const int* pairs;
   int count, expert, first_warp;  // `first_warp` is the item's first row divided by 32.
-};
+  int index;                      // Runs are sorted by width, so the narrowest items come last.
 
-// Runs are sorted by width. Every round of items after the first goes through the blocks backwards,
-// so the block with the widest first item gets the narrowest later ones.
-template <class Visit>
-__device__ void for_own_items(const Arguments& a, int warps, Visit visit) {
-  const int across = ceil_div(warps, kWarps), items = *a.runs.at(0) * across;
-  auto run_of = [&](int index) {
-    return *reinterpret_cast<const int4*>(a.runs.at(index < items ? 1 + index / across : 0));
-  };
-  int index = blockIdx.x, next = 2 * gridDim.x - 1 - index;
-  for (int4 run = run_of(index); index < items; index = next, next += gridDim.x) {
-    // The rows rotate with the run, or the same blocks would always get the last, short ones.
-    const Item item{a.pairs.at(run.x, run.y), run.z, run.x,
-                    (index + index / across) % across * kWarps};
-    run = run_of(next);
-    visit(item);
-  }
-}
+  __device__ Item(const Arguments& a, int4 run, int across)
+      : pairs(a.pairs.at(run.x, run.y)),
+        count(run.z),
+        expert(run.x),
+        first_warp(run.w % across * kWarps),
+        index(run.w) {}
+};
 
 // The producers loop over an item's stages, and a thread copies 16 bytes of `kRows` rows in each.
 // This sets the pace of a narrow item, so such an item gets a loop with fewer rows. Columns past
@@ -205,35 +202,92 @@ __device__ void compute_narrowest(const Arguments& a, Shared& shared, const Item
   compute<kUp, kWgmma && (kTiles > 2), kTiles>(a, shared, item, warps, turn);
 }
 
+// One thread claims each item for its block. An item with no pairs ends the block's work.
+template <bool kUp>
+__device__ void produce(const Arguments& a, Shared& shared, int across) {
+  const int runs = *a.runs.at(0, kRuns), across_up = ceil_div(a.x.size[1] / 16, kWarps);
+  const int written_runs = (runs * across_up - int(gridDim.x)) / across_up;
+  auto claim = [&] {
+    return gridDim.x + atomicAdd(a.runs.at(0, kUp ? kClaimedUp : kClaimedDown), 1);
+  };
+  // A short item cannot hide the atomic's latency, and a long one is too much to claim early.
+  const bool claims = threadIdx.x == kThreads - 1, early = a.x.size[1] <= 16 * 64;
+  unsigned turn = 0;
+  for (int index = blockIdx.x;;) {
+    int4& slot = shared.items[turn % (2 * kStages)];
+    if (claims) {
+      int4 run{};
+      if (index < runs * across)
+        run = *reinterpret_cast<const int4*>(a.runs.at(1 + index / across));
+      slot = {run.x, run.y, run.z, index};
+      if (early) index = claim();
+    }
+    asm volatile("bar.sync 15, %0;" ::"n"(kLoaders) : "memory");
+    const Item item(a, slot, across);
+    if (!kUp && item.index >= written_runs * across) pdl_wait();
+    if (!item.count) break;
+    load<kUp>(a, shared, item, turn);
+    if (claims && !early) index = claim();
+  }
+  MBarrier& filled = shared.pipeline.acquire(turn);  // An empty stage announces the end.
+  filled.arrive();
+  if (claims) filled.arrive();
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  shared.pipeline.drain(turn + 1);
+}
+
+// The last wave is one item for each block. A warp that reaches it, or the end, has written all its
+// earlier items, and releases them to down.
+template <bool kUp, bool kWgmma>
+__device__ void consume(const Arguments& a, Shared& shared, int across, int warps) {
+  const int group = uniform(threadIdx.x / 128);
+  int last_wave = *a.runs.at(0, kRuns) * across - gridDim.x;
+  for (unsigned turn = 0;;) {
+    shared.pipeline.wait(turn);
+    const Item item(a, shared.items[turn % (2 * kStages)], across);
+    if (kUp && item.index >= last_wave) {
+      last_wave = INT_MAX;
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) {
+        asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(a.runs.at(0, kWarpsInLastWave))
+                     : "memory");
+      }
+    }
+    if (!item.count) return shared.pipeline.release(turn);
+    if (item.first_warp + 4 * group < warps) {
+      compute_narrowest<kUp, kWgmma>(a, shared, item, warps, turn);
+      continue;
+    }
+    for (int left = a.x.size[1]; left > 0; left -= 64, ++turn) {
+      shared.pipeline.wait(turn);
+      shared.pipeline.release(turn);
+    }
+  }
+}
+
 template <bool kUp, bool kPortable>
 __global__ void __launch_bounds__(kThreads, 1)
     grouped_gemm_kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
+  // Every block of gate and up has begun before down does, so this spin cannot keep one waiting.
+  for (int warps = 0; !kUp && threadIdx.x == 0 && warps < gridDim.x * kWarps;) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+                 : "=r"(warps)
+                 : "l"(a.runs.at(0, kWarpsInLastWave))
+                 : "memory");
+  }
   shared.pipeline.init(kLoaders + 1);
-  pdl_wait();
+  if (kUp) pdl_wait();
   pdl_launch_dependents();
 
-  constexpr bool kWgmma = kHasWgmma && !kPortable;
-  const int warps = a.weights.size[1] / (kUp ? 2 : 1);
-  const int group = uniform(threadIdx.x / 128);
-  unsigned turn = 0;
-  if (group == kWarps / 4) {
+  const int warps = a.weights.size[1] / (kUp ? 2 : 1), across = ceil_div(warps, kWarps);
+  if (uniform(threadIdx.x / 128) == kWarps / 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    for_own_items(a, warps, [&](const Item& item) { load<kUp>(a, shared, item, turn); });
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    shared.pipeline.drain(turn);
+    produce<kUp>(a, shared, across);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 152;");
-    for_own_items(a, warps, [&](const Item& item) {
-      if (item.first_warp + 4 * group < warps) {
-        return compute_narrowest<kUp, kWgmma>(a, shared, item, warps, turn);
-      }
-      for (int left = a.x.size[1]; left > 0; left -= 64, ++turn) {
-        shared.pipeline.wait(turn);
-        shared.pipeline.release(turn);
-      }
-    });
+    consume<kUp, kHasWgmma && !kPortable>(a, shared, across, warps);
   }
 }
 

@@ -7,7 +7,9 @@ constexpr int kThreads = 1024, kStep = 8, kWidths = 32;
 
 struct Arguments {
   View<int, 1> counts;
-  View<int, 2> runs;  // Row 0 holds their number, and each later row (expert, first pair, length).
+  // Row 0 holds their number and the products' counters, and each later row (expert, first pair,
+  // length).
+  View<int, 2> runs;
   int longest;
 };
 
@@ -27,7 +29,7 @@ __global__ void __launch_bounds__(kThreads) grouped_plan_kernel(const Arguments 
   if (expert < kWidths) {
     const int count = places[expert], end = lane_prefix_sum(count);
     places[expert] = end - count;
-    if (expert == kWidths - 1) *a.runs.at(0) = end;
+    if (expert == kWidths - 1) *reinterpret_cast<int4*>(a.runs.at(0)) = {end};
   }
   __syncthreads();
   for (int start = 0, run = offset; start < total; start += each, ++run) {

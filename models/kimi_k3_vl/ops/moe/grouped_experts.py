@@ -45,6 +45,7 @@ class GroupedExperts(Op):
         ids, local, device = routing.ids, routing.local, routing.device
         counts, pairs = routing.router.counts, ids.new_empty(len(local), len(ids))
         runs = ids.new_empty(1 + len(local) + ids.numel() // _LONGEST_RUN, 4)
+        # Down begins before gate and up has ended, so `each` must not reuse what that reads.
         hidden = out.new_empty(ids.numel(), 8 * weights.gate_up.shape[1])
         each = out.new_empty(ids.numel(), out.shape[1])
         # Until the sum, `out` holds the latent in the order that the product reads.
