@@ -6,8 +6,8 @@ from kimi_k3_vl.config.thresholds import MAX_SMALL_TOKENS, MAX_WIDE_TOKENS
 # A padded prompt wastes less than the gap between two of these. Past the last, a step keeps the
 # GPU busy for longer than Python takes to launch it.
 _TOKEN_BUCKETS = (
-    MAX_SMALL_TOKENS, *range(16, 64, 16), *range(64, 256, 32), *range(256, 512, 64),
-    *range(512, 1536, 128), *range(1536, 2305, 256),
+    MAX_SMALL_TOKENS, *range(16, 64, 16), *range(64, 256, 32), *range(256, 1536, 64),
+    *range(1536, 2305, 256),
 )  # fmt: skip
 # Ranks that take turns on one GPU are for tests and the demo, where a quick start matters more.
 _FEW_TOKEN_BUCKETS = (32, MAX_WIDE_TOKENS + 32)
