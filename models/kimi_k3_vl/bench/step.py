@@ -121,7 +121,13 @@ class RankBench:
             inputs.load(padding_prompt(bucket, capacity)), inputs.num_tokens, {0: caches},
         )  # fmt: skip
         batch = inputs.load(plan)
-        return lambda: self._result(graph.replay(batch, {0: caches})[0], batch)
+
+        # The graph reads `incoming` by its address. If it were freed, attention's scratch would
+        # overwrite it, and the step would route its tokens to few experts.
+        def replay(_: Tensor | None = incoming) -> Tensor:
+            return self._result(graph.replay(batch, {0: caches})[0], batch)
+
+        return replay
 
     def step(self, shape: Shape) -> Callable[[], Tensor]:
         """Gives the logits, or before the last stage the activations that it would send on. A

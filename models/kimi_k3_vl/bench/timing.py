@@ -15,13 +15,17 @@ from kimi_k3_vl.ops.core.build import Kernel
 
 
 def captured(work: Callable[[], Any]) -> Callable[[], None]:
-    """The replay of a graph of `work`."""
+    """The replay of a graph of `work`. It keeps `work`, and so the tensors that the graph reads."""
     work()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
-    return graph.replay
+
+    def replay(_: object = work) -> None:
+        graph.replay()
+
+    return replay
 
 
 def median_ms(work: Callable[[], Any], repeats: int = 20, warm_ups: int = 3) -> float:
