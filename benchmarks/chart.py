@@ -42,8 +42,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("picture", type=Path)
+    parser.add_argument("--targets", nargs="+", default=["tp8_moetp8ep1"], help="a panel for each")
     args = parser.parse_args()
-    rows = [row for row in json.loads(args.results.read_text()) if row["label"] in STEPS]
+    rows = json.loads(args.results.read_text())
+    rows = [row for row in rows if row["label"] in STEPS and row["target"] in args.targets]
+    if not rows:
+        parser.error(f"{args.results} has no charted step of {', '.join(args.targets)}")
     targets = dict.fromkeys(row["target"] for row in rows)
     groups = [[row for row in rows if row["target"] == target] for target in targets]
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
