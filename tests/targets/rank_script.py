@@ -1,5 +1,10 @@
 """One MPI rank of a target, which fails unless every kind of step matches the oracle."""
 
+# ruff: noqa: E402
+import gc
+
+gc.disable()  # Each of many processes would spend a second on collecting during the imports.
+
 import sys
 import time
 import types
@@ -13,6 +18,9 @@ from kimi_k3_vl.distributed import peer_memory
 from kimi_k3_vl.distributed.backends import mpi, mpi_world, nccl
 from kimi_k3_vl.distributed.context import ParallelContext
 from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
+
+gc.freeze()
+gc.enable()
 
 LATE_RANK = 5
 

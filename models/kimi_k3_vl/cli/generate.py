@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from kimi_k3_vl.chat.images.preprocess import ImageError, open_image
 from kimi_k3_vl.chat.images.sources import read_file
-from kimi_k3_vl.cli import flags
+from kimi_k3_vl.cli import flags, imports
 from kimi_k3_vl.errors import RequestError
 from kimi_k3_vl.runner.request import SamplingParams
 from kimi_k3_vl.weights.locate import is_demo
@@ -71,7 +71,8 @@ def run(args: argparse.Namespace) -> int:
         first = error.errors()[0]
         raise RequestError(f"--{first['loc'][0]}: {first['msg']}") from None
     # The import is deferred, so that --help and a mistyped option do not wait for torch.
-    from kimi_k3_vl.runner.llm import LLM
+    with imports.without_collection():
+        from kimi_k3_vl.runner.llm import LLM
 
     with LLM(args.model, **dict(options)) as llm:
         if chat:

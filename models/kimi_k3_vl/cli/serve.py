@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from kimi_k3_vl import routing
 from kimi_k3_vl.bench import REAL_SIZE
-from kimi_k3_vl.cli import flags, signals
+from kimi_k3_vl.cli import flags, imports, signals
 from kimi_k3_vl.config.options import Options
 from kimi_k3_vl.server.settings import ServerSettings
 from kimi_k3_vl.weights.locate import model_name
@@ -85,11 +85,12 @@ def run(args: argparse.Namespace) -> int:
     model = args.model or REAL_SIZE
     settings = ServerSettings(**{f.name: getattr(args, f.name) for f in fields(ServerSettings)})
     # These are imported late, so that --help and a mistyped option do not wait for torch.
-    import torch
+    with imports.without_collection():
+        import torch
 
-    from kimi_k3_vl.runner.engine import Engine
-    from kimi_k3_vl.runner.launch import join_world
-    from kimi_k3_vl.server.app import Server, bind
+        from kimi_k3_vl.runner.engine import Engine
+        from kimi_k3_vl.runner.launch import join_world
+        from kimi_k3_vl.server.app import Server, bind
 
     if args.model is None and (options.dtype == "float32" or not torch.cuda.is_available()):
         raise ValueError("a real-size rank runs only on a GPU, and needs 110 GB of it: give MODEL")

@@ -1,6 +1,7 @@
 """An engine's settings, under the names of TensorRT-LLM's YAML keys. Imports no torch."""
 
 import difflib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -283,9 +284,13 @@ def _parse_yaml(text: str | bytes, source: str) -> Any:
         raise ConfigError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+_parse_yaml_once = functools.lru_cache(maxsize=8)(_parse_yaml)
+
+
+def read_yaml(path: Path, shared: bool = False) -> dict[str, Any]:
+    """With `shared`, equal bytes are parsed once, and the caller must not change the result."""
     try:
-        values = _parse_yaml(path.read_bytes(), str(path))
+        values = (_parse_yaml_once if shared else _parse_yaml)(path.read_bytes(), str(path))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     if values is not None and not isinstance(values, dict):

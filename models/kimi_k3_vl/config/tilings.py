@@ -57,7 +57,7 @@ class Tilings:
         cls, folder: Path, arch: str, sites: Collection[str], early_sites: Collection[str]
     ) -> "Tilings":
         path = folder / FILE_NAME
-        sections = read_yaml(path)
+        sections = read_yaml(path, shared=True)  # Every rank in this process reads it.
         name = arch if arch in sections else DEFAULT_ARCH
         section = sections.get(name)
         if not isinstance(section, dict):

@@ -1,5 +1,10 @@
 """An ordinary script, which `test_mpi.py` runs under mpiexec: `mpi_script.py JOB.json OUT.pt`."""
 
+# ruff: noqa: E402
+import gc
+
+gc.disable()  # Each of many processes would spend a second on collecting during the imports.
+
 import json
 import os
 import sys
@@ -9,6 +14,9 @@ import torch
 
 from kimi_k3_vl import LLM, SamplingParams
 from kimi_k3_vl.layers.model import KimiK3
+
+gc.freeze()
+gc.enable()
 
 job = json.loads(Path(sys.argv[1]).read_text())
 if int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]) == job["failing_rank"]:

@@ -86,14 +86,14 @@ class Outbox:
         return self.rows[0].shape[1]
 
     def put(self, x: Tensor) -> None:
-        peers = len(self.rows)
+        peers, tokens = len(self.rows), len(x)
         if self.scatter:
             x = F.pad(x, (0, peers * self.width - x.shape[1]))
         if self.polled:
             x = without_sentinel(x)
         parts = x.split(self.width, 1) if self.scatter else [x] * peers
         for rows, part in zip(self.rows, parts, strict=True):
-            rows[: len(x)] = part
+            rows[:tokens] = part
 
 
 @functools.cache
