@@ -1,26 +1,21 @@
 """One MPI rank of a target, which fails unless every kind of step matches the oracle."""
 
-# ruff: noqa: E402
-import gc
-
-gc.disable()  # Each of many processes would spend a second on collecting during the imports.
-
 import sys
 import time
 import types
 
-import torch
-import torch.distributed as dist
+from kimi_k3_vl.cli.imports import without_collection
 
-from kimi_k3_vl import routing
-from kimi_k3_vl.config import thresholds
-from kimi_k3_vl.distributed import peer_memory
-from kimi_k3_vl.distributed.backends import mpi, mpi_world, nccl
-from kimi_k3_vl.distributed.context import ParallelContext
-from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
+with without_collection():
+    import torch
+    import torch.distributed as dist
 
-gc.freeze()
-gc.enable()
+    from kimi_k3_vl import routing
+    from kimi_k3_vl.config import thresholds
+    from kimi_k3_vl.distributed import peer_memory
+    from kimi_k3_vl.distributed.backends import mpi, mpi_world, nccl
+    from kimi_k3_vl.distributed.context import ParallelContext
+    from tests.targets.support import CPU, GPU, Cluster, assert_matches_oracle
 
 LATE_RANK = 5
 

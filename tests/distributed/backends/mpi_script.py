@@ -1,22 +1,17 @@
 """An ordinary script, which `test_mpi.py` runs under mpiexec: `mpi_script.py JOB.json OUT.pt`."""
 
-# ruff: noqa: E402
-import gc
-
-gc.disable()  # Each of many processes would spend a second on collecting during the imports.
-
 import json
 import os
 import sys
 from pathlib import Path
 
-import torch
+from kimi_k3_vl.cli.imports import without_collection
 
-from kimi_k3_vl import LLM, SamplingParams
-from kimi_k3_vl.layers.model import KimiK3
+with without_collection():
+    import torch
 
-gc.freeze()
-gc.enable()
+    from kimi_k3_vl import LLM, SamplingParams
+    from kimi_k3_vl.layers.model import KimiK3
 
 job = json.loads(Path(sys.argv[1]).read_text())
 if int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]) == job["failing_rank"]:
