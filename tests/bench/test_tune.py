@@ -48,6 +48,18 @@ def test_a_sweep_finds_the_fastest_tiling_that_is_safe_and_ignores_noise():
     assert saved == pytest.approx({"kda_in": 160 / 304, "dense_in": 0, "moe_tail": 33 / 144}, 1e-3)
 
 
+@pytest.mark.parametrize("pipeline_kib", [96, 200])
+def test_each_grid_is_tried_once_with_the_largest_pipeline(pipeline_kib):
+    sweep, present = sweep_under(lambda _: 1), Tiling(pipeline_kib=pipeline_kib)
+    sweep.tilings.set("kda_in", 16, present)
+    tried = [
+        present.model_copy(update=change)
+        for changes in sweep.rounds("kda_in", 7168)
+        for change in changes
+    ]
+    assert tried.count(Tiling(blocks=123, splits=4, pipeline_kib=200)) == 1
+
+
 def test_a_candidate_that_is_wrong_stops_the_sweep(monkeypatch):
     def run(op, x, weight, tiling, outbox=None, fp32=False):
         return op.reference(x, weight, tiling, outbox, fp32) * (1.05 if tiling.pace == 24 else 1)

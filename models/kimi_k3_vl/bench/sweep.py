@@ -60,7 +60,7 @@ class Sweep:
         yield grids
         # Clusters of blocks that each take a whole SM need some SMs to spare, so a large pipeline
         # may only win together with another grid.
-        if self.tile > MAX_SMALL_TOKENS:
+        if self.tile > MAX_SMALL_TOKENS and self.tilings.get(site, self.tile).pipeline_kib != 200:
             yield [grid | {"pipeline_kib": 200} for grid in grids]
         # Two pipelines of 108 KiB share an SM, so that one fills while the other's kernel runs.
         yield [{"pipeline_kib": size} for size in (64, 108, 150, 200)]
